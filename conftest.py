@@ -1,0 +1,23 @@
+"""Settings for the tests and the docstring examples."""
+
+import os
+
+import jax
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["nnjax.testing"]
+
+# Test workers and the commands that they start share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # the peers' models are random, and made here
+jax.config.update("jax_num_cpu_devices", 2)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")

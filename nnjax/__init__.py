@@ -1,0 +1,66 @@
+"""nnjax: neural networks as pure functions on JAX.
+
+Names load on first use, so importing nnjax sets no JAX flag and starts no backend.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "batch",
+    "data",
+    "decoding",
+    "errors",
+    "fit",
+    "formats",
+    "layers",
+    "load",
+    "losses",
+    "make_step",
+    "models",
+    "ops",
+    "runtime",
+    "save",
+    "telemetry",
+    "training",
+]
+
+_FUNCTIONS = {
+    "batch": "runtime",
+    "fit": "training",
+    "load": "formats",
+    "make_step": "training",
+    "save": "formats",
+}
+
+if TYPE_CHECKING:
+    from nnjax import (
+        data,
+        decoding,
+        errors,
+        formats,
+        layers,
+        losses,
+        models,
+        ops,
+        runtime,
+        telemetry,
+        training,
+    )
+    from nnjax.formats import load, save
+    from nnjax.runtime import batch
+    from nnjax.training import fit, make_step
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _FUNCTIONS:
+            return getattr(importlib.import_module(f"nnjax.{_FUNCTIONS[name]}"), name)
+        if name in __all__:
+            return importlib.import_module(f"nnjax.{name}")
+        raise AttributeError(f"module 'nnjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,19 @@
+"""Range checks for token ids and labels, on the host."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nnjax.errors import InputError
+
+
+def check_ids(ids: ArrayLike, size: int, what: str = "Token id", hint: str = "") -> NDArray:
+    """Return `ids` as an integer array, or raise for the first one outside [0, size)."""
+    array = np.asarray(ids)
+    if array.size == 0:
+        return array.astype(np.int32)
+    if array.dtype.kind not in "iu":
+        raise InputError(f"{what}s must be integers, got {array.dtype}.")
+    outside = array[(array < 0) | (array >= size)]
+    if outside.size:
+        raise InputError(f"{what} {outside[0]} is outside the range 0 to {size - 1}.{hint}")
+    return array

@@ -1,0 +1,93 @@
+"""Losses: each is a mean over the entries that count, and 0 where none does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from nnjax import ops
+from nnjax._tree import Params
+from nnjax.errors import InputError
+from nnjax.ops._common import widen
+
+__all__ = ["binary_cross_entropy", "cross_entropy", "next_token_loss", "squared_error"]
+
+
+def cross_entropy(
+    logits: jax.Array,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    ignore_label: int | None = None,
+    implementation: str = "auto",
+) -> jax.Array:
+    """Nats per label, for logits [..., classes] and integer labels [...].
+
+    A label is left out where `mask` is False or it equals `ignore_label`. No value, not even
+    -100, is ignored unless it is named.
+
+    >>> round(float(cross_entropy(jnp.zeros((2, 4)), [3, -100], ignore_label=-100)), 4)
+    1.3863
+    """
+    if mask is None and ignore_label is None:
+        return jnp.mean(ops.cross_entropy(logits, labels, implementation=implementation))
+    # Labels from the host stay there for now, where a wrong one can be named.
+    xp: Any = jnp if isinstance(labels, jax.Array) or isinstance(mask, jax.Array) else np
+    ids = xp.asarray(labels)
+    counted = xp.ones(ids.shape, bool) if mask is None else xp.asarray(mask, bool)
+    _require_same_shape("mask", counted, "labels", ids)
+    if ignore_label is not None:
+        counted = counted & (ids != ignore_label)
+    losses = ops.cross_entropy(logits, xp.where(counted, ids, 0), implementation=implementation)
+    return jnp.sum(jnp.where(counted, losses, 0)) / jnp.maximum(jnp.sum(counted), 1)
+
+
+def binary_cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """Nats per entry, for logits and target probabilities of one shape.
+
+    >>> round(float(binary_cross_entropy(jnp.zeros(1), jnp.ones(1))), 4)
+    0.6931
+    """
+    _require_same_shape("logits", logits, "targets", targets)
+    return jnp.mean(jax.nn.softplus(widen(logits)) - widen(logits) * targets)
+
+
+def squared_error(predictions: jax.Array, targets: jax.Array) -> jax.Array:
+    """The mean squared difference of two arrays of one shape.
+
+    >>> float(squared_error(jnp.array([1.0, 3.0]), jnp.zeros(2)))
+    5.0
+    """
+    _require_same_shape("predictions", predictions, "targets", targets)
+    return jnp.mean((widen(predictions) - targets) ** 2)
+
+
+def next_token_loss(model: Any) -> Callable[..., tuple[jax.Array, dict[str, jax.Array]]]:
+    """A `loss_fn(params, batch, key)` that teaches a language model to predict the next token.
+
+    A batch is windows [batch, time + 1] of token ids, or a dict of such `tokens` and a `mask`
+    of the same shape that is True at the tokens to be predicted. The metric `weight` counts
+    them, so accumulated micro-batches add up to the joined batch.
+    """
+
+    def loss_fn(
+        params: Params, batch: Any, key: jax.Array | None = None
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        batch = batch if isinstance(batch, dict) else {"tokens": batch}
+        inputs, labels = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
+        mask = batch["mask"][:, 1:] if "mask" in batch else None
+        loss = cross_entropy(model.apply(params, inputs, key=key), labels, mask=mask)
+        return loss, {"weight": jnp.asarray(labels.size) if mask is None else jnp.sum(mask != 0)}
+
+    return loss_fn
+
+
+def _require_same_shape(name: str, x: Any, other_name: str, other: Any) -> None:
+    # Broadcasting [n] against [n, 1] would give a plausible, wrong loss.
+    if x.shape != other.shape:
+        raise InputError(
+            f"{name} and {other_name} must have one shape, got {x.shape} and {other.shape}."
+        )

@@ -1,0 +1,143 @@
+"""The batch boundary: data goes in by `put`, comes out by `fetch`, and is awaited once."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from nnjax._tree import Tree, is_key, map_named, named_leaves
+from nnjax.errors import InputError, NnjaxError
+from nnjax.runtime._backend import Backend, select_backend
+from nnjax.telemetry import Counts
+
+_PENDING = object()
+
+
+class Fetched:
+    """A tree on its way to the host. `value` is there once its boundary has closed."""
+
+    def __init__(self) -> None:
+        self._value: Tree = _PENDING
+
+    @property
+    def value(self) -> Tree:
+        """The tree as NumPy arrays that the caller owns. Typed keys stay keys."""
+        if self._value is _PENDING:
+            raise NnjaxError(
+                "This value has not been fetched: read it after its `with nnjax.batch(...)` "
+                "block has ended without an error."
+            )
+        return self._value
+
+
+class Boundary:
+    """One round trip to a backend. Open it with `nnjax.batch`."""
+
+    def __init__(self, backend: Backend, counts: Counts) -> None:
+        self.backend = backend
+        self.counts = counts
+        self._fetches: list[tuple[Fetched, Tree]] = []
+        self._waits: list[Tree] = []
+        self._open = False
+
+    def put(self, tree: Tree, *, split: bool = False) -> Tree:
+        """Place a tree on the backend: whole on each device, or `split` along axis 0."""
+        self._require_open()
+        return map_named(lambda name, leaf: self._put(name, leaf, split), tree)
+
+    def fetch(self, tree: Tree) -> Fetched:
+        """Ask for a tree. Nothing waits, and nothing is read, until the boundary closes."""
+        self._require_open()
+        self._fetches.append((handle := Fetched(), tree))
+        return handle
+
+    def wait(self, tree: Tree) -> None:
+        """Make the closing synchronization cover this tree too, without reading it."""
+        self._require_open()
+        self._waits.append(tree)
+
+    def __enter__(self) -> Self:
+        self._open = True
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        fetches, waits = self._fetches, self._waits
+        self._fetches, self._waits, self._open = [], [], False
+        if error_type is not None:
+            return
+        arrays = []
+        for tree in [*waits, *(tree for _, tree in fetches)]:
+            for name, leaf in named_leaves(tree).items():
+                if isinstance(leaf, jax.Array):
+                    if leaf.is_deleted():
+                        raise NnjaxError(
+                            f"The array {name!r} was donated after `fetch` or `wait` was given "
+                            "it. Fetch the step's result instead, or close the boundary first."
+                        )
+                    arrays.append(leaf)
+        if arrays:
+            jax.block_until_ready(arrays)
+            self.counts.syncs += 1
+        for handle, tree in fetches:
+            handle._value = jax.tree.map(self._read, tree)
+
+    def _require_open(self) -> None:
+        if not self._open:
+            raise NnjaxError("This boundary is closed: use it inside `with nnjax.batch(...)`.")
+
+    def _put(self, name: str, leaf: Any, split: bool) -> jax.Array:
+        on_host = not isinstance(leaf, jax.Array)
+        if on_host:
+            leaf = _snapshot(name, leaf)
+        placed = jax.device_put(leaf, self._sharding(name, leaf.shape, split))
+        if on_host:
+            self.counts.uploads += 1
+            self.counts.upload_bytes += leaf.nbytes
+        return placed
+
+    def _sharding(self, name: str, shape: tuple[int, ...], split: bool) -> Sharding:
+        if not (split and shape):
+            return self.backend.replicated
+        if shape[0] % (count := len(self.backend.devices)):
+            raise InputError(
+                f"The batch leaf {name!r} has {shape[0]} rows, which {count} devices cannot "
+                f"share equally. Use a multiple of {count}, or fewer devices."
+            )
+        return self.backend.split
+
+    def _read(self, leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or is_key(leaf):
+            return leaf
+        self.counts.readbacks += 1
+        self.counts.readback_bytes += leaf.nbytes
+        # On CPU `device_get` returns a view, which would keep the buffer from being donated.
+        return np.array(jax.device_get(leaf))
+
+
+def _snapshot(name: str, leaf: Any) -> np.ndarray:
+    """A copy in JAX's dtype. On CPU `device_put` aliases memory that a loader may refill."""
+    array = np.asarray(leaf)
+    if array.dtype.kind in "OSUMm":
+        raise InputError(f"The leaf {name!r} holds {array.dtype}; only numbers can be put.")
+    copy = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), order="C")
+    if array.dtype.kind in "iu" and copy.dtype != array.dtype and (copy != array).any():
+        raise InputError(
+            f"The leaf {name!r} holds {array[copy != array].flat[0]}, which does not fit in "
+            f"{copy.dtype}. Use smaller integers, or enable jax_enable_x64."
+        )
+    return copy
+
+
+def batch(
+    backend: str | Backend = "auto", *, devices: int | None = None, counts: Counts | None = None
+) -> Boundary:
+    """Open a boundary that synchronizes once, at its end, and adds its traffic to `counts`.
+
+    >>> with batch("cpu") as boundary:
+    ...     x = boundary.put(np.arange(4.0))
+    ...     total = boundary.fetch(jax.jit(jax.numpy.sum)(x))
+    >>> float(total.value), boundary.counts.syncs
+    (6.0, 1)
+    """
+    return Boundary(select_backend(backend, devices), Counts() if counts is None else counts)

@@ -1,0 +1,33 @@
+"""The light counters that a batch boundary keeps."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counts:
+    """The arrays that went through `put` and `fetch`, and the waits for the backend.
+
+    Each count rises where the transfer is made. An array counts once, however many devices it
+    goes to. A transfer that bypasses the boundary, such as `float(x)`, is not seen.
+    """
+
+    uploads: int = 0
+    upload_bytes: int = 0
+    readbacks: int = 0
+    readback_bytes: int = 0
+    syncs: int = 0
+
+    def __str__(self) -> str:
+        return (
+            f"put {self.uploads:,} arrays ({format_bytes(self.upload_bytes)}), "
+            f"fetched {self.readbacks:,} ({format_bytes(self.readback_bytes)}), "
+            f"synchronizations {self.syncs:,}"
+        )
+
+
+def format_bytes(size: float) -> str:
+    """A size in decimal units, such as `1.5 MB`."""
+    for power, unit in ((12, "TB"), (9, "GB"), (6, "MB"), (3, "kB")):
+        if size >= 10**power:
+            return f"{size / 10**power:,.1f} {unit}"
+    return f"{size:.0f} B"

@@ -1,0 +1,85 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from nnjax.models import Decoder
+
+ROOT = Path(__file__).parent.parent
+SHAPE = {"vocab": 17, "width": 16, "depth": 2, "heads": 4, "context": 12}
+GPT2 = Decoder.gpt2(**SHAPE)
+LLAMA = Decoder.llama(**SHAPE, kv_heads=2)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def random_params(model, seed=0):
+    """Weights in which every leaf matters, which fresh biases and norms do not."""
+    rng = np.random.default_rng(seed)
+    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0)))
+    return jax.tree.map(lambda leaf: rng.normal(0, 0.4, leaf.shape).astype(np.float32), shapes)
+
+
+def random_tokens(*shape, vocab=SHAPE["vocab"], seed=0):
+    return np.random.default_rng(seed).integers(vocab, size=shape, dtype=np.int32)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    def check(a, b):
+        assert np.shape(a) == np.shape(b)
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+    jax.tree.map(check, actual, expected)
+
+
+def assert_identical(actual, expected):
+    def bits(x):
+        x = np.asarray(x)
+        return x.dtype, x.shape, x.tobytes()
+
+    assert jax.tree.map(bits, actual) == jax.tree.map(bits, expected)
+
+
+_compiled = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: event.endswith("backend_compile_duration") and _compiled.append(event)
+)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a function that counts the compilations since the block began."""
+    before = len(_compiled)
+    yield lambda: len(_compiled) - before
+
+
+def start_python(*arguments, cwd=None, env=None):
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "utf-8"} | (env or {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=cwd, env=env, **pipes)
+
+
+def run_python(*arguments, status=0, **options):
+    with start_python(*arguments, **options) as process:
+        output, errors = process.communicate()
+    assert process.returncode == status, output + errors
+    return subprocess.CompletedProcess(arguments, status, output, errors)
+
+
+def run_nnjax(*arguments, **options):
+    return run_python("-m", "nnjax", *arguments, **options)
+
+
+def shakespeare():
+    path = Path(os.environ.get("NNJAX_SHAKESPEARE", ROOT.parent / "shared/data/tinyshakespeare.txt"))
+    if not path.is_file():
+        pytest.skip("Tiny Shakespeare is absent; set NNJAX_SHAKESPEARE to its file")
+    return path
