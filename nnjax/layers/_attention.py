@@ -1,0 +1,93 @@
+"""Multi-head self-attention."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from nnjax import ops
+from nnjax._tree import Params
+from nnjax.layers._cache import KVCache
+from nnjax.layers._linear import Linear
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    """Project to queries, keys and values, attend, and project back.
+
+    The `qkv` kernel's columns are all query heads, then key heads, then value heads.
+    `rope_theta` turns on rotary positions, and `qk_norm` gives each query and key a root mean
+    square of 1. `std` and `out_std` start the two kernels, as in `Linear`.
+    """
+
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    causal: bool = True
+    rope_theta: float | None = None
+    qk_norm: bool = False
+    bias: bool = True
+    std: float | None = None
+    out_std: float | None = None
+    implementation: str = "auto"
+
+    def init(self, key: jax.Array) -> Params:
+        qkv, out = jax.random.split(key)
+        return {"qkv": self._qkv.init(qkv), "out": self._out.init(out)}
+
+    def apply(
+        self,
+        params: Params,
+        x: jax.Array,
+        *,
+        key: jax.Array | None = None,
+        positions: jax.Array | None = None,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        """Mix x [batch, time, width] over time. `mask` [batch, time] is False at padding."""
+        positions = jnp.arange(x.shape[1])[None] if positions is None else positions
+        q, k, v = self._project(params, x, positions)
+        return self._merge(params, ops.attention(q, k, v, self.causal, mask, self.implementation))
+
+    def apply_cached(
+        self,
+        params: Params,
+        x: jax.Array,
+        cache: KVCache,
+        layer: jax.Array | int,
+        *,
+        positions: jax.Array,
+        mask: jax.Array | None = None,
+    ) -> tuple[jax.Array, KVCache]:
+        """Add the real tokens of `x` to one layer of the cache, and attend causally over it."""
+        q, k, v = self._project(params, x, positions)
+        slots = positions if mask is None else jnp.where(mask, positions, cache.capacity)
+        cache = cache.write(layer, slots, k, v)
+        k, v = cache.keys[layer], cache.values[layer]
+        heads = ops.attention(q, k, v, True, None, self.implementation, query_positions=positions)
+        return self._merge(params, heads), cache
+
+    def _project(
+        self, params: Params, x: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        qkv = self._qkv.apply(params["qkv"], x).reshape(*x.shape[:2], -1, self.head_dim)
+        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=2)
+        if self.qk_norm:
+            q, k = (ops.rms_norm(x, implementation=self.implementation) for x in (q, k))
+        if self.rope_theta is not None:
+            q, k = (ops.rotary(x, positions, theta=self.rope_theta) for x in (q, k))
+        return q, k, v
+
+    def _merge(self, params: Params, heads: jax.Array) -> jax.Array:
+        return self._out.apply(params["out"], heads.reshape(*heads.shape[:2], -1))
+
+    @property
+    def _qkv(self) -> Linear:
+        outputs = (self.heads + 2 * self.kv_heads) * self.head_dim
+        return Linear(self.width, outputs, self.bias, self.std, self.implementation)
+
+    @property
+    def _out(self) -> Linear:
+        inputs = self.heads * self.head_dim
+        return Linear(inputs, self.width, self.bias, self.out_std, self.implementation)

@@ -1,0 +1,67 @@
+"""The Transformer's feed-forward layer, plain or gated."""
+
+from dataclasses import dataclass
+
+import jax
+
+from nnjax import ops
+from nnjax._checks import check_choice
+from nnjax._tree import Params
+from nnjax.layers._linear import Linear
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "relu_squared", "silu")
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """`down(activation(up(x)))`, or when `gated`, `down(activation(gate(x)) * up(x))`.
+
+    Gated `silu` is SwiGLU (Shazeer, 2020). `std` and `out_std` start the kernels into and out
+    of the hidden layer, as in `Linear`.
+    """
+
+    width: int
+    hidden: int
+    activation: str = "gelu"
+    gated: bool = False
+    bias: bool = True
+    std: float | None = None
+    out_std: float | None = None
+    implementation: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("activation", self.activation, ACTIVATIONS)
+
+    def init(self, key: jax.Array) -> Params:
+        up, gate, down = jax.random.split(key, 3)
+        params = {"up": self._up.init(up), "down": self._down.init(down)}
+        return params | ({"gate": self._up.init(gate)} if self.gated else {})
+
+    def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        hidden = self._up.apply(params["up"], x)
+        if self.gated:
+            hidden *= self._activate(self._up.apply(params["gate"], x))
+        else:
+            hidden = self._activate(hidden)
+        return self._down.apply(params["down"], hidden)
+
+    def _activate(self, x: jax.Array) -> jax.Array:
+        match self.activation:
+            case "silu":
+                return jax.nn.silu(x)
+            case "relu":
+                return jax.nn.relu(x)
+            case "relu_squared":
+                return jax.nn.relu(x) ** 2
+            case name:
+                return ops.gelu(
+                    x, approximate=name == "gelu_tanh", implementation=self.implementation
+                )
+
+    @property
+    def _up(self) -> Linear:
+        return Linear(self.width, self.hidden, self.bias, self.std, self.implementation)
+
+    @property
+    def _down(self) -> Linear:
+        return Linear(self.hidden, self.width, self.bias, self.out_std, self.implementation)

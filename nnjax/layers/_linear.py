@@ -1,0 +1,36 @@
+"""The dense layer."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from nnjax import ops
+from nnjax._tree import Params
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`x @ kernel + bias`. The kernel starts normal with `std`, by default `1 / sqrt(inputs)`.
+
+    >>> layer = Linear(2, 3)
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((5, 2))).shape
+    (5, 3)
+    """
+
+    inputs: int
+    outputs: int
+    bias: bool = True
+    std: float | None = None
+    implementation: str = "auto"
+
+    def init(self, key: jax.Array) -> Params:
+        std = self.inputs**-0.5 if self.std is None else self.std
+        shape = (self.inputs, self.outputs)
+        kernel = std * jax.random.normal(key, shape) if std else jnp.zeros(shape)
+        return {"kernel": kernel} | ({"bias": jnp.zeros(self.outputs)} if self.bias else {})
+
+    def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        return ops.linear(
+            x, params["kernel"], params.get("bias"), implementation=self.implementation
+        )

@@ -1,0 +1,45 @@
+"""What every operation shares: the choice of form, the working precision, safe indices."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from nnjax._ids import check_ids
+from nnjax.errors import BackendError
+
+Form = TypeVar("Form")
+
+
+def choose(operation: str, implementation: str, **forms: Form) -> Form:
+    """The form that `implementation` names. One that does not exist raises; none stands in."""
+    name = "xla" if implementation == "auto" else implementation
+    if name not in forms:
+        raise BackendError(
+            f"{operation} has no implementation {implementation!r}. "
+            f"Use one of auto, {', '.join(forms)}."
+        )
+    return forms[name]
+
+
+def wide_dtype(x: jax.Array) -> Any:
+    """float32, or float64 for float64: the dtype in which sums over `x` are safe."""
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """`x` in its `wide_dtype`."""
+    return x.astype(wide_dtype(x))
+
+
+def indices(ids: Any, size: int, what: str, hint: str = "") -> jax.Array:
+    """Ids for a gather with `mode="fill"`, which must not wrap or clamp silently.
+
+    Ids from the host are checked here. Ids on a device cannot be read without a transfer, so a
+    negative one is moved past the end, where the gather yields NaN.
+    """
+    if not isinstance(ids, jax.Array):
+        return jnp.asarray(check_ids(ids, size, what, hint), jnp.int32)
+    if jnp.issubdtype(ids.dtype, jnp.integer):
+        ids = ids.astype(jnp.int32)  # `size` may not fit in a narrower type
+    return jnp.where(ids < 0, size, ids)

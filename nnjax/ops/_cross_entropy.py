@@ -1,0 +1,46 @@
+"""Cross entropy with integer labels."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from nnjax.errors import InputError
+from nnjax.ops._common import choose, indices, widen
+
+
+def cross_entropy(
+    logits: jax.Array, labels: ArrayLike, *, implementation: str = "auto"
+) -> jax.Array:
+    """Minus the log-probability of each label [...] under logits [..., classes], in nats.
+
+    A label out of range raises if it comes from the host, and gives NaN on a device.
+
+    >>> round(float(cross_entropy(jnp.zeros(2), 1)), 4)
+    0.6931
+    """
+    form = choose("cross_entropy", implementation, plain=_plain, xla=_xla)
+    hint = " To leave labels out, give losses.cross_entropy a mask or ignore_label."
+    labels = indices(labels, logits.shape[-1], "Label", hint)
+    if labels.shape != logits.shape[:-1]:
+        raise InputError(
+            f"Logits of shape {logits.shape} need labels of shape {logits.shape[:-1]}, "
+            f"got {labels.shape}."
+        )
+    return form(widen(logits), labels)
+
+
+def _pick(x: jax.Array, labels: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(x, labels[..., None], axis=-1, mode="fill")[..., 0]
+
+
+def _plain(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return -_pick(jax.nn.log_softmax(logits), labels)
+
+
+def _xla(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """No table of log-probabilities, and a select for the label, whose gradient is no scatter."""
+    classes = logits.shape[-1]
+    shifted = logits - jax.lax.stop_gradient(jnp.max(logits, axis=-1, keepdims=True))
+    picked = jnp.sum(jnp.where(labels[..., None] == jnp.arange(classes), shifted, 0), axis=-1)
+    loss = jnp.log(jnp.sum(jnp.exp(shifted), axis=-1)) - picked
+    return jnp.where(labels < classes, loss, jnp.nan)

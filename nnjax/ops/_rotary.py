@@ -1,0 +1,28 @@
+"""Rotary position embedding (Su et al., 2021)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnjax.errors import InputError
+from nnjax.ops._common import wide_dtype, widen
+
+
+def rotary(x: jax.Array, positions: jax.Array, *, theta: float = 10_000.0) -> jax.Array:
+    """Turn x [batch, time, heads, dim] by angles that grow with positions [batch, time].
+
+    Feature `i` pairs with feature `i + dim / 2`, as in transformers' Llama.
+
+    >>> rotary(jnp.ones((1, 1, 1, 2)), jnp.zeros((1, 1), int)).ravel().tolist()
+    [1.0, 1.0]
+    """
+    dim = x.shape[-1]
+    if dim % 2:
+        raise InputError(f"rotary turns features in pairs, so dim must be even; got {dim}.")
+    frequencies = jnp.asarray(theta ** (-np.arange(0, dim, 2) / dim), wide_dtype(x))
+    angles = positions[..., None, None, None] * frequencies  # [batch, time, 1, 1, dim / 2]
+    # (a, b) becomes (a cos - b sin, b cos + a sin). XLA vectorises a flip; a concatenation, not.
+    pairs = widen(x).reshape(*x.shape[:-1], 2, dim // 2)
+    signed_sin = jnp.sin(angles) * np.array([[-1], [1]], np.float32)
+    turned = pairs * jnp.cos(angles) + jnp.flip(pairs, axis=-2) * signed_sin
+    return turned.reshape(x.shape).astype(x.dtype)

@@ -1,0 +1,40 @@
+"""Softmax under a mask."""
+
+import jax
+import jax.numpy as jnp
+
+from nnjax.ops._common import choose, widen
+
+
+def softmax(
+    x: jax.Array, mask: jax.Array | None = None, *, implementation: str = "auto"
+) -> jax.Array:
+    """Softmax over the last axis, among the entries where `mask` is True.
+
+    A row with nothing visible gives zeros, and zero gradients.
+
+    >>> softmax(jnp.zeros(3), jnp.array([True, False, True])).tolist()
+    [0.5, 0.0, 0.5]
+    """
+    form = choose("softmax", implementation, plain=_plain, xla=_xla)
+    scores = widen(x) if mask is None else jnp.where(mask, widen(x), -jnp.inf)
+    return form(scores).astype(x.dtype)
+
+
+def _plain(x: jax.Array) -> jax.Array:
+    peak = jnp.max(x, axis=-1, keepdims=True, initial=jnp.finfo(x.dtype).min)
+    weights = jnp.exp(x - jax.lax.stop_gradient(peak))
+    total = jnp.sum(weights, axis=-1, keepdims=True)
+    return weights * (1 / jnp.where(total == 0, 1, total))
+
+
+@jax.custom_jvp
+def _xla(x: jax.Array) -> jax.Array:
+    return _plain(x)
+
+
+@_xla.defjvp
+def _xla_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    # The backward pass keeps only the probabilities, which attention stores anyway.
+    y, (dx,) = _xla(*primals), tangents
+    return y, y * (dx - jnp.sum(y * dx, axis=-1, keepdims=True))
