@@ -1,0 +1,6 @@
+"""Models: frozen dataclasses with `init` and `apply` that are their own configuration."""
+
+from nnjax.models._config import from_config, to_config
+from nnjax.models._decoder import Decoder
+
+__all__ = ["Decoder", "from_config", "to_config"]

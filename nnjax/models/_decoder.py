@@ -1,0 +1,268 @@
+"""One decoder-only Transformer for the GPT-2 and Llama families."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from nnjax import ops
+from nnjax._checks import check_choice, check_int, check_number
+from nnjax._tree import Params
+from nnjax.errors import InputError
+from nnjax.layers import Embedding, FeedForward, KVCache, LayerNorm, Linear, RMSNorm, SelfAttention
+from nnjax.layers._feed_forward import ACTIVATIONS
+
+# A loop over blocks copies what the backward pass needs in and out, which a shallow model feels.
+# Up to this depth the loop is unrolled; past it, compile time is that of a single block.
+_UNROLL_DEPTH = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    """A pre-norm causal Transformer. Start from `Decoder.gpt2` or `Decoder.llama`.
+
+    >>> model = Decoder.gpt2(vocab=65, width=32, depth=2, heads=2, context=16)
+    >>> params = model.init(jax.random.key(0))
+    >>> model.apply(params, np.array([[7, 3, 9]])).shape
+    (1, 3, 65)
+    """
+
+    vocab: int
+    width: int
+    depth: int
+    heads: int
+    context: int
+    kv_heads: int | None = None  # as many as heads
+    head_dim: int | None = None  # width / heads
+    hidden: int | None = None  # 4 x width, or 8/3 x width when gated: the same parameter count
+    positions: str = "learned"  # or "rotary"
+    rope_theta: float = 10_000.0
+    norm: str = "layer"  # or "rms"
+    norm_epsilon: float = 1e-5
+    qk_norm: bool = False
+    activation: str = "gelu_tanh"
+    gated: bool = False
+    bias: bool = True
+    tied_head: bool = True
+    dropout: float = 0.0  # on the embeddings and on each residual branch, when given a key
+    initializer: str = "gpt2"  # or "zero": each block starts as the identity
+    implementation: str = field(default="auto", metadata={"stored": False})
+
+    @classmethod
+    def gpt2(cls, **fields: Any) -> Self:
+        """Learned positions, LayerNorm, tanh GELU, biases and a tied head."""
+        return cls(**fields)
+
+    @classmethod
+    def llama(cls, **fields: Any) -> Self:
+        """Rotary positions, RMSNorm, SwiGLU, no biases and an untied head."""
+        style = {"positions": "rotary", "norm": "rms", "activation": "silu", "gated": True}
+        return cls(**(style | {"bias": False, "tied_head": False} | fields))
+
+    def init(self, key: jax.Array) -> Params:
+        """Fresh parameters. Every leaf under `blocks` is stacked over depth on axis 0."""
+        tokens, places, blocks, head = jax.random.split(key, 4)
+        params = {
+            "tokens": self._embedding(self.vocab).init(tokens),
+            "blocks": jax.vmap(self._init_block)(jax.random.split(blocks, self.depth)),
+            "final_norm": self._norm.init(key),
+        }
+        if self.positions == "learned":
+            params["positions"] = self._embedding(self.context).init(places)
+        if not self.tied_head:
+            std = 0.02 if self.initializer == "gpt2" else 0.0
+            params["head"] = Linear(self.width, self.vocab, bias=False, std=std).init(head)
+        return params
+
+    def init_cache(self, batch: int, dtype: DTypeLike = jnp.float32) -> KVCache:
+        """An empty cache with room for `context` tokens in each of `batch` rows."""
+        shape = (self.depth, batch, self.context, self._attention.kv_heads, self._head_dim)
+        return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(batch, int))
+
+    @overload
+    def apply(
+        self, params: Params, tokens: ArrayLike, *, cache: KVCache, **options: Any
+    ) -> tuple[jax.Array, KVCache]: ...
+    @overload
+    def apply(
+        self, params: Params, tokens: ArrayLike, *, cache: None = None, **options: Any
+    ) -> jax.Array: ...
+    def apply(
+        self, params: Params, tokens: ArrayLike, *, cache: KVCache | None = None, **options: Any
+    ) -> jax.Array | tuple[jax.Array, KVCache]:
+        """Logits [batch, time, vocab] for tokens [batch, time]; with a cache, also the new cache.
+
+        The options, `key` and `mask`, are those of `features`.
+        """
+        x, cache = self.features(params, tokens, cache=cache, **options)
+        return self.logits(params, x) if cache is None else (self.logits(params, x), cache)
+
+    def features(
+        self,
+        params: Params,
+        tokens: ArrayLike,
+        *,
+        key: jax.Array | None = None,
+        mask: ArrayLike | None = None,
+        cache: KVCache | None = None,
+    ) -> tuple[jax.Array, KVCache | None]:
+        """The forward pass up to the head: [batch, time, width], and the cache if one was given.
+
+        `key` turns dropout on. `mask` [batch, time] is False at padding, on either side;
+        positions count each row's real tokens. With a `cache`, the tokens follow those in it,
+        and a real token that does not fit gives NaN.
+        """
+        x = self._embedding(self.vocab).apply(params["tokens"], tokens)
+        real = None if mask is None else jnp.asarray(mask, bool)
+        self._check_inputs(x.shape[:-1], real, cache)
+
+        counted = jnp.ones((1, x.shape[1]), int) if real is None else real
+        ends = jnp.arange(1, x.shape[1] + 1)[None] if real is None else jnp.cumsum(real, axis=1)
+        if cache is not None:
+            ends += cache.lengths[:, None]
+            cache = replace(cache, lengths=ends[:, -1])
+        positions = jnp.clip(ends - 1, 0)  # [batch or 1, time]
+        if self.positions == "learned":
+            x += jnp.take(params["positions"]["embedding"], positions, axis=0, mode="clip")
+
+        keys = None
+        if key is not None and self.dropout:
+            first, rest = jax.random.split(key)
+            x = ops.dropout(x, self.dropout, first)
+            keys = jax.random.split(rest, (self.depth, 2))
+
+        def block(carry: Any, inputs: Any) -> tuple[Any, None]:
+            return self._block(*carry, *inputs, positions=positions, mask=real), None
+
+        (x, cache), _ = jax.lax.scan(
+            block,
+            (x, cache),
+            (params["blocks"], jnp.arange(self.depth), keys),
+            unroll=cache is None and self.depth <= _UNROLL_DEPTH,
+        )
+        x = self._norm.apply(params["final_norm"], x)
+        if cache is not None:
+            x = jnp.where((counted * ends > cache.capacity)[..., None], jnp.nan, x)
+        return x, cache
+
+    def logits(self, params: Params, features: jax.Array) -> jax.Array:
+        """The head: features [..., width] to logits [..., vocab]."""
+        kernel = params["tokens"]["embedding"].T if self.tied_head else params["head"]["kernel"]
+        return ops.linear(features, kernel, implementation=self.implementation)
+
+    def _init_block(self, key: jax.Array) -> Params:
+        attention, feed_forward = jax.random.split(key)
+        return {
+            "attention_norm": self._norm.init(key),
+            "attention": self._attention.init(attention),
+            "feed_forward_norm": self._norm.init(key),
+            "feed_forward": self._feed_forward.init(feed_forward),
+        }
+
+    def _block(
+        self,
+        x: jax.Array,
+        cache: KVCache | None,
+        params: Params,
+        layer: jax.Array,
+        keys: jax.Array | None,
+        **where: Any,
+    ) -> tuple[jax.Array, KVCache | None]:
+        first, second = (None, None) if keys is None else keys
+        h = self._norm.apply(params["attention_norm"], x)
+        if cache is None:
+            h = self._attention.apply(params["attention"], h, **where)
+        else:
+            h, cache = self._attention.apply_cached(params["attention"], h, cache, layer, **where)
+        x += ops.dropout(h, self.dropout, first)
+        h = self._norm.apply(params["feed_forward_norm"], x)
+        h = self._feed_forward.apply(params["feed_forward"], h)
+        return x + ops.dropout(h, self.dropout, second), cache
+
+    def _embedding(self, size: int) -> Embedding:
+        # A tied table is also the head, where entries of size 1 would saturate the softmax.
+        small = self.initializer == "gpt2" or self.tied_head
+        return Embedding(size, self.width, std=0.02 if small else 1.0)
+
+    @property
+    def _norm(self) -> LayerNorm | RMSNorm:
+        if self.norm == "rms":
+            return RMSNorm(self.width, self.norm_epsilon, self.implementation)
+        return LayerNorm(self.width, self.bias, self.norm_epsilon, self.implementation)
+
+    @property
+    def _attention(self) -> SelfAttention:
+        return SelfAttention(
+            self.width,
+            self.heads,
+            self.kv_heads or self.heads,
+            self._head_dim,
+            rope_theta=self.rope_theta if self.positions == "rotary" else None,
+            qk_norm=self.qk_norm,
+            **self._branch,
+        )
+
+    @property
+    def _feed_forward(self) -> FeedForward:
+        hidden = self.hidden or (16 * math.ceil(self.width / 6) if self.gated else 4 * self.width)
+        return FeedForward(self.width, hidden, self.activation, self.gated, **self._branch)
+
+    @property
+    def _branch(self) -> dict[str, Any]:
+        """What both residual branches share. GPT-2 shrinks their outputs by their number."""
+        gpt2 = self.initializer == "gpt2"
+        return {
+            "bias": self.bias,
+            "std": 0.02 if gpt2 else None,
+            "out_std": 0.02 / math.sqrt(2 * self.depth) if gpt2 else 0.0,
+            "implementation": self.implementation,
+        }
+
+    @property
+    def _head_dim(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    def __post_init__(self) -> None:
+        for name in ("vocab", "width", "depth", "heads", "context"):
+            check_int(name, getattr(self, name))
+        for name in ("kv_heads", "head_dim", "hidden"):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name))
+        check_choice("positions", self.positions, ("learned", "rotary"))
+        check_choice("norm", self.norm, ("layer", "rms"))
+        check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("initializer", self.initializer, ("gpt2", "zero"))
+        check_number("dropout", self.dropout, at_least=0, below=1)
+        check_number("rope_theta", self.rope_theta, above=0)
+        check_number("norm_epsilon", self.norm_epsilon, above=0)
+        if self.head_dim is None and self.width % self.heads:
+            raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+        if self.kv_heads and self.heads % self.kv_heads:
+            raise InputError(
+                f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})."
+            )
+        if self.positions == "rotary" and self._head_dim % 2:
+            raise InputError(
+                f"Rotary positions need an even head size, got {self._head_dim}; "
+                "change width or heads."
+            )
+
+    def _check_inputs(
+        self, shape: tuple[int, ...], mask: jax.Array | None, cache: KVCache | None
+    ) -> None:
+        if len(shape) != 2 or not 1 <= shape[1] <= self.context:
+            raise InputError(
+                f"tokens must be [batch, time] with time from 1 to the context, {self.context}; "
+                f"got {list(shape)}."
+            )
+        if mask is not None and mask.shape != shape:
+            raise InputError(f"mask must have the tokens' shape {shape}, got {mask.shape}.")
+        if cache is not None and cache.lengths.shape != shape[:1]:
+            raise InputError(
+                f"The cache has {len(cache.lengths)} rows and the tokens have {shape[0]}; "
+                f"make it with init_cache({shape[0]})."
+            )
