@@ -1,0 +1,172 @@
+"""nnjax's own checkpoints: JSON and safetensors, with nothing to unpickle."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnjax._tree import Tree, named_leaves, restore
+from nnjax.data import Tokenizer
+from nnjax.errors import CheckpointError, InputError, NnjaxError
+from nnjax.formats import _folder, _tokenizers, _trees
+from nnjax.formats._folder import MANIFEST
+from nnjax.models import from_config, to_config
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A checkpoint's content, on the host. `state` is what `fit(resume=...)` takes."""
+
+    model: Any
+    params: Tree = field(repr=False)
+    tokenizer: Tokenizer | None = field(default=None, repr=False)
+    state: Tree = field(default=None, repr=False)
+    metadata: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: Any,
+    params: Tree,
+    *,
+    tokenizer: Tokenizer | None = None,
+    state: Tree = None,
+    metadata: dict[str, Any] | None = None,
+) -> None:
+    """Write a checkpoint folder, with any pytree as `state` and any JSON as `metadata`.
+
+    `path` must be new, empty or a checkpoint. However the save ends, the folder holds the old
+    checkpoint or the new one, whole, and other files in it stay.
+
+    >>> import tempfile
+    >>> from nnjax.models import Decoder
+    >>> model = Decoder.gpt2(vocab=8, width=8, depth=1, heads=1, context=4)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(folder, model, model.init(jax.random.key(0)))
+    ...     load(folder).model == model
+    True
+    """
+    folder = Path(path)
+    manifest = {"format": "nnjax", "version": FORMAT_VERSION, "model": to_config(model)}
+    writers: dict[str, Callable[[Path], object]] = {}
+    if tokenizer is not None:
+        text = json.dumps(_tokenizers.to_json(tokenizer))
+        name = _folder.data_name("tokenizer", text, ".json")
+        manifest["tokenizer"], writers[name] = {"file": name}, _text_writer(text)
+    trees = {"weights": params} | ({} if state is None else {"state": state})
+    for kind, tree in trees.items():
+        outline, arrays = _trees.flatten(tree)
+        if kind == "weights":
+            _check_weights(model, tree, arrays, f"Cannot save to {folder}")
+        name = _folder.data_name(kind, _trees.fingerprint(outline), ".safetensors")
+        manifest[kind] = {"file": name, "tree": outline}
+        writers[name] = partial(_trees.write, arrays)
+    try:
+        text = json.dumps(manifest | {"metadata": metadata or {}}, indent=1, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"metadata must be JSON: {error}.") from None
+    writers[MANIFEST] = _text_writer(text)  # last, since it commits the others
+
+    with _folder.claim(folder):
+        before = os.listdir(folder)
+        try:
+            for name, writer in writers.items():
+                _folder.write(folder / name, writer)
+        except OSError as error:
+            _folder.sweep(folder, keep=before)
+            raise CheckpointError(
+                f"Cannot save to {folder}: {error.strerror or error}. Any earlier checkpoint "
+                "there is intact. Free some space, or choose another folder."
+            ) from None
+        _folder.sweep(folder, keep=writers)
+
+
+def load(source: str | os.PathLike[str], *, model: type | None = None) -> Loaded:
+    """Read a checkpoint folder and check every leaf. A model of your own needs its class."""
+    folder = Path(source)
+    manifest = read_manifest(folder)
+    while True:
+        try:
+            return _load(folder, manifest, model)
+        except FileNotFoundError:
+            # A save that commits in mid-read removes the old files; follow it to the new ones.
+            if manifest == (manifest := read_manifest(folder)):
+                raise CheckpointError(
+                    f"{folder} lacks a file that {MANIFEST} lists. Copy the whole folder."
+                ) from None
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {folder}: {error.strerror or error}.") from None
+        except InputError as error:
+            raise CheckpointError(f"{folder}: {error}") from None
+        except NnjaxError:
+            raise
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"{folder} is damaged ({error!r}). Restore it from a copy."
+            ) from error
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The folder's manifest, if this release can read its version."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        problem = f"has no {MANIFEST}" if folder.exists() else "does not exist"
+        raise CheckpointError(
+            f"{folder} {problem}. Name a folder that `nnjax train` or `nnjax.save` wrote."
+        ) from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {folder}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{folder / MANIFEST} is damaged ({error}). Restore it from a copy."
+        ) from None
+    if not isinstance(manifest, dict) or manifest.get("format") != "nnjax":
+        raise CheckpointError(f"{folder / MANIFEST} is not the manifest of an nnjax checkpoint.")
+    if manifest.get("version") != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {manifest.get('version')!r}, and this nnjax reads "
+            f"version {FORMAT_VERSION}. Upgrade nnjax."
+        )
+    return manifest
+
+
+def _load(folder: Path, manifest: dict[str, Any], model_class: type | None) -> Loaded:
+    def file(kind: str) -> Path:
+        name = manifest[kind]["file"]
+        if not _folder.DATA_FILE.fullmatch(name):  # so a manifest cannot point outside its folder
+            raise InputError(f"{name!r} is not the name of a checkpoint's file.")
+        return folder / name
+
+    model = from_config(manifest["model"], model_class)
+    params = _trees.read(manifest["weights"]["tree"], file("weights"))
+    params = _check_weights(model, params, named_leaves(params), str(folder))
+    tokenizer = state = None
+    if "tokenizer" in manifest:
+        tokenizer = _tokenizers.from_json(json.loads(file("tokenizer").read_bytes()))
+    if "state" in manifest:
+        state = _trees.read(manifest["state"]["tree"], file("state"))
+    return Loaded(model, params, tokenizer, state, dict(manifest["metadata"]))
+
+
+def _check_weights(model: Any, params: Tree, arrays: dict[str, Any], what: str) -> Tree:
+    """`params` in the model's own structure, if each leaf has its shape and is finite."""
+    template = jax.eval_shape(lambda: model.init(jax.random.key(0)))
+    params = restore(template, params, what, any_float=True)
+    for name, array in arrays.items():
+        floating = jax.dtypes.issubdtype(getattr(array, "dtype", float), np.floating)
+        if floating and not np.isfinite(array).all():
+            raise CheckpointError(f"{what}: the leaf {name!r} holds NaN or infinity.")
+    return params
+
+
+def _text_writer(text: str) -> Callable[[Path], object]:
+    return lambda path: path.write_text(text + "\n", encoding="utf-8")
