@@ -1,0 +1,20 @@
+"""Training: a jitted step, a loop over it, and optimizers that know a leaf's role."""
+
+from nnjax.training._evaluate import evaluate
+from nnjax.training._fit import OutOfBatchesError, Run, fit
+from nnjax.training._optimizers import decay_mask, make_optimizer, make_schedule
+from nnjax.training._state import TrainState, init_state
+from nnjax.training._step import make_step
+
+__all__ = [
+    "OutOfBatchesError",
+    "Run",
+    "TrainState",
+    "decay_mask",
+    "evaluate",
+    "fit",
+    "init_state",
+    "make_optimizer",
+    "make_schedule",
+    "make_step",
+]

@@ -1,0 +1,124 @@
+"""Optimizers and schedules, assembled from Optax.
+
+Blocks are stacked, so a leaf's rank says nothing about its role: a stack of biases is a matrix.
+Leaves are told apart by name instead, with Flax Linen's `kernel`, `embedding`, `bias`, `scale`.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nnjax._checks import check_choice, check_int, check_number
+from nnjax._tree import Tree, map_named
+
+OPTIMIZERS = ("sgd", "momentum", "adamw", "muon")
+SCHEDULES = ("constant", "cosine", "linear", "trapezoid")
+
+# Under Muon, the leaves that are not hidden matrices go to Adam at these multiples of the rate.
+_ADAM_RATES = {"embedding": 5.0, "other": 0.5}
+
+
+def decay_mask(params: Tree) -> Tree:
+    """True at kernels and embeddings, False at biases and norms: the `mask` for `optax.adamw`.
+
+    >>> decay_mask({"kernel": jnp.ones((4, 2, 2)), "bias": jnp.ones((4, 2))})
+    {'bias': False, 'kernel': True}
+    """
+    return map_named(lambda name, _: name.split("/")[-1] in ("kernel", "embedding"), params)
+
+
+def make_optimizer(
+    name: str,
+    learning_rate: float | optax.Schedule,
+    *,
+    weight_decay: float = 0.0,
+    beta2: float = 0.99,
+) -> optax.GradientTransformation:
+    """`sgd`, `momentum`, `adamw` or `muon`, with decoupled weight decay under `decay_mask`.
+
+    Muon takes each kernel outside `head`. Adam takes the rest: embeddings at 5 times the rate
+    (without decay), and the head, norms and biases at half of it.
+    """
+    check_choice("optimizer", name, OPTIMIZERS)
+    check_number("weight_decay", weight_decay, at_least=0)
+    rate = learning_rate if callable(learning_rate) else optax.constant_schedule(learning_rate)
+    adam = optax.scale_by_adam(b1=0.9, b2=beta2)
+    directions = {
+        "sgd": optax.identity(),
+        "momentum": optax.trace(0.9),
+        "adamw": adam,
+        "muon": optax.multi_transform(
+            {"matrix": optax.chain(optax.trace(0.9, nesterov=True), _each(orthogonalize))}
+            | {role: optax.chain(adam, optax.scale(x)) for role, x in _ADAM_RATES.items()},
+            _muon_roles,
+        ),
+    }
+    return optax.chain(
+        directions[name],
+        optax.add_decayed_weights(weight_decay, decay_mask),
+        optax.scale_by_learning_rate(rate),
+    )
+
+
+def orthogonalize(update: jax.Array) -> jax.Array:
+    """Muon's direction (Jordan et al., 2024) for a kernel [..., inputs, outputs].
+
+    Five Newton-Schulz steps bring each matrix's singular values near 1. Optax's own form takes
+    a stack of matrices only in releases too new for jax-metal.
+    """
+    inputs, outputs = update.shape[-2:]
+    x = update.mT if inputs > outputs else update  # so that x @ x.mT is the smaller square
+    x /= jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-8
+
+    def iterate(_: int, x: jax.Array) -> jax.Array:
+        gram = x @ x.mT
+        return 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+
+    x = jax.lax.fori_loop(0, 5, iterate, x)
+    return (x.mT if inputs > outputs else x) * max(1.0, outputs / inputs) ** 0.5
+
+
+def _each(function: Callable[[jax.Array], jax.Array]) -> optax.GradientTransformation:
+    return optax.stateless_with_tree_map(lambda update, _: function(update))
+
+
+def _muon_roles(params: Tree) -> Tree:
+    # Without a separate head the embedding is the head too, and needs the head's lower rate.
+    untied = isinstance(params, dict) and "head" in params
+
+    def role(name: str, _: jax.Array) -> str:
+        parts = name.split("/")
+        if parts[-1] == "kernel" and parts[0] != "head":
+            return "matrix"
+        return "embedding" if parts[-1] == "embedding" and untied else "other"
+
+    return map_named(role, params)
+
+
+def make_schedule(name: str, peak: float, steps: int, *, warmup: int = 0) -> optax.Schedule:
+    """A rate that rises to `peak` over `warmup` steps and then follows `name`.
+
+    `constant` stays. `cosine` falls to a tenth. `linear` falls to zero. `trapezoid` stays, then
+    falls to zero over the last 60% of the steps after the warm-up.
+
+    >>> [float(make_schedule("linear", 1.0, 5, warmup=1)(step)) for step in range(5)]
+    [0.5, 1.0, 0.75, 0.5, 0.25]
+    """
+    check_choice("schedule", name, SCHEDULES)
+    check_number("learning_rate", peak, above=0)
+    check_int("steps", steps)
+    check_int("warmup", warmup, low=0)
+    rest = max(steps - warmup, 1)
+    flat = int(0.4 * rest)
+    after = {
+        "constant": optax.constant_schedule(peak),
+        "cosine": optax.cosine_decay_schedule(peak, rest, alpha=0.1),
+        "linear": optax.linear_schedule(peak, 0.0, rest),
+        "trapezoid": optax.linear_schedule(peak, 0.0, rest - flat, transition_begin=flat),
+    }[name]
+    if not warmup:
+        return after
+    rise = optax.linear_schedule(peak / (warmup + 1), peak, warmup)
+    return optax.join_schedules([rise, after], [warmup])

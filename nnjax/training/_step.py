@@ -1,0 +1,182 @@
+"""One training step: gradients, accumulation, clipping and the update."""
+
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Sharding
+
+from nnjax._checks import check_int, check_number
+from nnjax._tree import Tree, map_named, named_leaves
+from nnjax.errors import InputError
+from nnjax.training._state import TrainState
+
+Metrics = dict[str, Any]
+LossFn = Callable[..., Any]
+Step = Callable[[Tree, TrainState, Tree], tuple[Tree, TrainState, Metrics]]
+
+
+def make_step(
+    loss_fn: LossFn,
+    optimizer: optax.GradientTransformation,
+    *,
+    accumulate: int = 1,
+    clip_norm: float | None = None,
+    frozen: Sequence[str] = (),
+    donate: bool = False,
+    sharding: Sharding | None = None,
+) -> Step:
+    """A jitted `step(params, state, batch) -> (params, state, metrics)`.
+
+    Args:
+        loss_fn: `(params, batch, key)` to a loss or `(loss, metrics)`. If the state has a
+            `model_state`: `(params, model_state, batch, key)` to `(loss, (metrics, model_state))`.
+        optimizer: any Optax optimizer. Weight decay belongs to it; see `decay_mask`.
+        accumulate: cut the batch's rows into this many micro-batches, to save memory. Each
+            counts by its `metrics["weight"]`, if there is one, and otherwise equally.
+        clip_norm: scale the gradients down to at most this global norm.
+        frozen: patterns such as `"tokens/*"` for the leaves that must not change.
+        donate: let the step reuse the memory of `params` and `state`, which invalidates them.
+        sharding: where the results go. Left to XLA, a result may land elsewhere than the
+            argument that it replaces, and the next step would compile again.
+
+    The metrics are the loss function's, with `loss` and `grad_norm` (before clipping) added.
+
+    >>> from nnjax.training import init_state
+    >>> optimizer, params = optax.sgd(0.25), {"w": jnp.array(1.0)}
+    >>> step = make_step(lambda params, batch, key: (params["w"] - batch) ** 2, optimizer)
+    >>> params, state, metrics = step(params, init_state(params, optimizer, jax.random.key(0)), 3.0)
+    >>> float(params["w"]), float(metrics["loss"])
+    (2.0, 4.0)
+    """
+    check_int("accumulate", accumulate)
+    if clip_norm is not None:
+        check_number("clip_norm", clip_norm, above=0)
+    patterns = (frozen,) if isinstance(frozen, str) else tuple(frozen)
+    update = optax.with_extra_args_support(optimizer).update
+
+    def step(params: Tree, state: TrainState, batch: Tree) -> tuple[Tree, TrainState, Metrics]:
+        is_frozen = _match(params, patterns)
+
+        def objective(params: Tree, model_state: Tree, batch: Tree, key: jax.Array) -> Any:
+            params = jax.tree.map(
+                lambda fixed, leaf: jax.lax.stop_gradient(leaf) if fixed else leaf,
+                is_frozen,
+                params,
+            )
+            return call_loss(loss_fn, params, model_state, batch, key)
+
+        def gradients(params: Tree) -> tuple[Tree, tuple[Metrics, Tree]]:
+            grad_fn = partial(jax.grad(objective, has_aux=True), params)
+            key = jax.random.fold_in(state.key, state.step)
+            if accumulate == 1:
+                return grad_fn(state.model_state, batch, key)
+            return _accumulate(grad_fn, state.model_state, batch, key, accumulate)
+
+        grads, (metrics, model_state) = gradients(params)
+        norm = jnp.sqrt(
+            sum(jnp.sum(jnp.square(g.astype(jnp.float32))) for g in jax.tree.leaves(grads))
+        )
+        if clip_norm is not None:
+            scale = clip_norm / jnp.maximum(norm, clip_norm)
+            grads = jax.tree.map(lambda g: g * scale.astype(g.dtype), grads)
+
+        # Line searches and plateau schedules use the extra arguments; other optimizers drop them.
+        updates, optimizer_state = update(
+            grads,
+            state.optimizer,
+            params,
+            value=metrics["loss"],
+            grad=grads,
+            value_fn=lambda params: gradients(params)[1][0]["loss"],
+        )
+        updated = optax.apply_updates(params, updates)
+        params = jax.tree.map(
+            lambda fixed, old, new: old if fixed else new, is_frozen, params, updated
+        )
+
+        finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(norm)
+        diverged_at = jnp.where(finite | (state.diverged_at > 0), state.diverged_at, state.step + 1)
+        state = TrainState(optimizer_state, state.step + 1, state.key, diverged_at, model_state)
+        return params, state, metrics | {"grad_norm": norm}
+
+    return jax.jit(step, donate_argnums=(0, 1) if donate else (), out_shardings=sharding)
+
+
+def call_loss(
+    loss_fn: LossFn, params: Tree, model_state: Tree, batch: Tree, key: jax.Array | None
+) -> tuple[jax.Array, tuple[Metrics, Tree]]:
+    """Bring each permitted form of loss function to `(loss, (metrics, model_state))`."""
+    if model_state is None:
+        expected = "a scalar loss or (loss, metrics), with metrics a dict"
+        result = loss_fn(params, batch, key)
+        loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    else:
+        expected = "(loss, (metrics, model_state)), with a scalar loss and metrics a dict"
+        result = loss_fn(params, model_state, batch, key)
+        try:
+            loss, (metrics, model_state) = result
+        except (TypeError, ValueError):
+            loss = metrics = None
+    if getattr(loss, "shape", None) != () or not isinstance(metrics, dict):
+        shapes = jax.tree.map(lambda leaf: list(jnp.shape(leaf)), result)
+        raise InputError(f"loss_fn must return {expected}; it returned the shapes {shapes}.")
+    return loss, (metrics | {"loss": loss}, model_state)
+
+
+def _accumulate(
+    grad_fn: Callable[..., Any], model_state: Tree, batch: Tree, key: jax.Array, count: int
+) -> tuple[Tree, tuple[Metrics, Tree]]:
+    """The weighted mean of gradients and metrics over `count` micro-batches."""
+
+    def cut(name: str, leaf: jax.Array) -> jax.Array:
+        if leaf.ndim == 0:
+            return jnp.broadcast_to(leaf, (count,))
+        if len(leaf) % count:
+            raise InputError(
+                f"The batch leaf {name!r} has {len(leaf)} rows, which accumulate={count} "
+                f"cannot cut evenly. Use a multiple of {count}."
+            )
+        # Rows are dealt out in turn, so a batch that is split over devices stays where it is.
+        return leaf.reshape(-1, count, *leaf.shape[1:]).swapaxes(0, 1)
+
+    def weigh(model_state: Tree, inputs: Any) -> tuple[Any, Tree]:
+        grads, (metrics, model_state) = grad_fn(model_state, *inputs)
+        weight = jnp.asarray(metrics.get("weight", 1), jnp.float32)
+        # A select, since the mean over no tokens may be NaN, and NaN * 0 is NaN.
+        weighted = jax.tree.map(lambda x: jnp.where(weight > 0, weight * x, 0), (grads, metrics))
+        return (weight, weighted), model_state
+
+    def add(carry: Any, inputs: Any) -> tuple[Any, None]:
+        terms, model_state = weigh(carry[1], inputs)
+        return (jax.tree.map(jnp.add, carry[0], terms), model_state), None
+
+    inputs = map_named(cut, batch), jax.random.split(key, count)
+    first = jax.tree.map(lambda leaf: leaf[0], inputs)
+    like, _ = jax.eval_shape(grad_fn, model_state, *first)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(weigh, model_state, first)[0])
+    ((weight, sums), model_state), _ = jax.lax.scan(add, (zeros, model_state), inputs)
+
+    grads, metrics = jax.tree.map(lambda x: x / jnp.where(weight > 0, weight, 1), sums)
+    grads = jax.tree.map(lambda g, leaf: g.astype(leaf.dtype), grads, like)
+    return grads, (metrics | ({"weight": weight} if "weight" in metrics else {}), model_state)
+
+
+def _match(params: Tree, patterns: tuple[str, ...]) -> Tree:
+    """For each leaf, whether a pattern names it or a subtree that holds it."""
+
+    def matches(name: str, pattern: str) -> bool:
+        return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*")
+
+    names = list(named_leaves(params))
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            raise InputError(
+                f"The frozen pattern {pattern!r} matches no leaf. Leaves have names such as "
+                f"{', '.join(names[:3])}."
+            )
+    return map_named(lambda name, _: any(matches(name, pattern) for pattern in patterns), params)
