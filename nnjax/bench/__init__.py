@@ -1,0 +1,1 @@
+"""Benchmarks, for `nnjax bench`. A speed is only ever reported beside a peer from the same run."""

@@ -1,0 +1,58 @@
+"""The command table, and the one place where an error becomes a line and an exit status."""
+
+import io
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from nnjax import __version__
+from nnjax.cli import _bench, _generate, _train
+from nnjax.cli._output import note
+from nnjax.errors import NnjaxError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(_train.train)
+app.command()(_generate.generate)
+app.command()(_bench.bench)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"nnjax {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train a GPT on your text and sample from it. Start with: nnjax train"""
+
+
+def main() -> None:
+    """Run the command line, and exit."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # the terminal may not be UTF-8
+    # Unwinding, rather than dying at once, lets a run release its folder.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        sys.exit(app(prog_name="nnjax", standalone_mode=False))
+    except NnjaxError as error:
+        note(f"error: {error}")
+        sys.exit(1)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Typer does not export its usage errors' class
+            raise
+        note(f"error: {error.format_message()}" if sys.argv[1:] else error.format_message())
+        sys.exit(2)

@@ -1,0 +1,49 @@
+"""Writing to the terminal. A file's name or a model's output is text, never a control code."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text` with each control character but tab and newline spelled out, as in `\\x1b`."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def show(text: str, end: str = "\n") -> None:
+    """A result, on standard output."""
+    print(printable(text), end=end, flush=True)
+
+
+def show_json(result: dict[str, Any]) -> None:
+    """A result as one line of JSON, in ASCII."""
+    print(json.dumps(result), flush=True)
+
+
+def note(text: str) -> None:
+    """Progress or an error, on standard error."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def command(*arguments: object) -> str:
+    """A command to paste into the same shell, where `nnjax` may not be on the path."""
+    program = Path(sys.argv[0])
+    if program.stem != "nnjax":
+        start = [_short(Path(sys.executable)), "-m", "nnjax"]
+    else:
+        found = shutil.which("nnjax")
+        start = ["nnjax" if found and Path(found) == program.absolute() else _short(program)]
+    return shlex.join([*start, *map(str, arguments)])
+
+
+def _short(path: Path) -> str:
+    path = path.absolute()
+    inside = path.parent != Path.cwd() and path.is_relative_to(Path.cwd())
+    return os.path.relpath(path) if inside else str(path)
