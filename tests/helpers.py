@@ -79,7 +79,9 @@ def run_nnjax(*arguments, **options):
 
 
 def shakespeare():
-    path = Path(os.environ.get("NNJAX_SHAKESPEARE", ROOT.parent / "shared/data/tinyshakespeare.txt"))
+    path = Path(
+        os.environ.get("NNJAX_SHAKESPEARE", ROOT.parent / "shared/data/tinyshakespeare.txt")
+    )
     if not path.is_file():
         pytest.skip("Tiny Shakespeare is absent; set NNJAX_SHAKESPEARE to its file")
     return path

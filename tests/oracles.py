@@ -97,6 +97,8 @@ def slope(function, point, direction, step=1e-6):
     """A scalar function's derivative along a direction, by central differences."""
 
     def at(sign):
-        return function(jax.tree.map(lambda x, d: x + sign * step * d, wide(point), wide(direction)))
+        return function(
+            jax.tree.map(lambda x, d: x + sign * step * d, wide(point), wide(direction))
+        )
 
     return (at(1) - at(-1)) / (2 * step)

@@ -103,7 +103,9 @@ def train(text: str, device: str, mode: str, steps: int) -> float:
     with torch.inference_mode():
         for batch in consecutive_windows(held_out, batch=64, context=CONTEXT):
             labels = np.where(batch["mask"], batch["tokens"], -100)[:, 1:]
-            tensors = (torch.tensor(x).to(device, torch.int64) for x in (batch["tokens"][:, :-1], labels))
+            tensors = (
+                torch.tensor(x).to(device, torch.int64) for x in (batch["tokens"][:, :-1], labels)
+            )
             total += model(*tensors).item() * int(batch["mask"][:, 1:].sum())
     return total / (len(held_out) - 1)
 

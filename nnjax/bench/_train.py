@@ -112,7 +112,9 @@ def _our_step(vocab: int, windows: Callable[[int], Any], backend: Backend) -> _C
     return call, seconds(call)
 
 
-def _peer_step(vocab: int, windows: Callable[[int], Any], backend: Backend, mode: str) -> _Contestant:
+def _peer_step(
+    vocab: int, windows: Callable[[int], Any], backend: Backend, mode: str
+) -> _Contestant:
     _require_peer()
     from nnjax.bench import _torch_gpt
 
@@ -139,7 +141,9 @@ def _loss_case(path: Path, backend: Backend, peer_mode: str) -> Iterator[Row]:
     """`quick` is short and so at the mercy of noise: it runs before, between and after."""
 
     def row(subject: str, process: Process, loss: float, note: str = "") -> Row:
-        return Row("loss", subject, backend.name, "ok", process.seconds, "s", val_loss=loss, note=note)
+        return Row(
+            "loss", subject, backend.name, "ok", process.seconds, "s", val_loss=loss, note=note
+        )
 
     def ours(preset: str) -> Row:
         process = _train(path, backend, "--preset", preset)
@@ -171,7 +175,9 @@ def _memory_case(text: bytes, path: Path, backend: Backend) -> Row:
     # The held-out loss is streamed too, but a tenth of this corpus would take many minutes.
     process = _train(path, backend, "--val-fraction", 0.005)
     note = f"peak resident memory on {path.stat().st_size / 1e9:.1f} GB of text"
-    return Row("memory", "nnjax quick", backend.name, "ok", process.peak_bytes / 1e6, "MB", note=note)
+    return Row(
+        "memory", "nnjax quick", backend.name, "ok", process.peak_bytes / 1e6, "MB", note=note
+    )
 
 
 def _train(path: Path, backend: Backend, *flags: object) -> Process:

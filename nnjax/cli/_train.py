@@ -152,7 +152,9 @@ def _summarize(report: "Report", out: Path, plot: Path, seconds: float) -> None:
             f"({report.val_bits_per_character:.2f} bits per character)"
         )
     if report.sample is not None:
-        show("sample\n" + "\n".join(f"  | {line}" for line in report.sample.strip("\n").split("\n")))
+        show(
+            "sample\n" + "\n".join(f"  | {line}" for line in report.sample.strip("\n").split("\n"))
+        )
     show(f"transfers   {report.telemetry}")
     show(f"checkpoint  {out}")
     show(f"loss plot   {plot}")

@@ -161,4 +161,6 @@ def _append(window: _Window, logits: jax.Array, sampling: Sampling) -> _Window:
     full = window.length == len(window.tokens)
     tokens = jnp.where(full, jnp.roll(window.tokens, -1), window.tokens)
     at = window.length - full
-    return _Window(tokens.at[at].set(token.astype(tokens.dtype)), at + 1, window.drawn + 1, window.seed)
+    return _Window(
+        tokens.at[at].set(token.astype(tokens.dtype)), at + 1, window.drawn + 1, window.seed
+    )

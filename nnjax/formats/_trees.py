@@ -21,7 +21,7 @@ def flatten(tree: Tree) -> tuple[Outline, dict[str, np.ndarray]]:
     """A tree's outline and its arrays on the host, by name.
 
     Dicts, lists, tuples and None keep their type. Any other node, such as an Optax state, is
-    recorded as a dict of its fields: rebuilding its class would mean running code that a file names.
+    recorded as a dict of its fields, since rebuilding its class would run code that a file names.
     """
     arrays: dict[str, np.ndarray] = {}
 

@@ -6,7 +6,6 @@ from typing import Any, Self, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from nnjax import ops
@@ -27,7 +26,7 @@ class Decoder:
 
     >>> model = Decoder.gpt2(vocab=65, width=32, depth=2, heads=2, context=16)
     >>> params = model.init(jax.random.key(0))
-    >>> model.apply(params, np.array([[7, 3, 9]])).shape
+    >>> model.apply(params, [[7, 3, 9]]).shape
     (1, 3, 65)
     """
 
@@ -61,7 +60,8 @@ class Decoder:
     def llama(cls, **fields: Any) -> Self:
         """Rotary positions, RMSNorm, SwiGLU, no biases and an untied head."""
         style = {"positions": "rotary", "norm": "rms", "activation": "silu", "gated": True}
-        return cls(**(style | {"bias": False, "tied_head": False} | fields))
+        fields = style | {"bias": False, "tied_head": False} | fields
+        return cls(**fields)
 
     def init(self, key: jax.Array) -> Params:
         """Fresh parameters. Every leaf under `blocks` is stacked over depth on axis 0."""

@@ -1,6 +1,7 @@
 """What every operation shares: the choice of form, the working precision, safe indices."""
 
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from nnjax._ids import check_ids
 from nnjax.errors import BackendError
 
-Form = TypeVar("Form")
+Form = Callable[..., jax.Array]
 
 
 def choose(operation: str, implementation: str, **forms: Form) -> Form:

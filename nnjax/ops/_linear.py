@@ -1,7 +1,6 @@
 """The affine map."""
 
 import jax
-import jax.numpy as jnp
 
 from nnjax.ops._common import choose
 

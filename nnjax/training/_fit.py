@@ -174,7 +174,8 @@ def _start(
         params, key, model_state = boundary.put((params, key, model_state))
         if resume is None:
             prepare = jax.jit(fresh, out_shardings=backend.replicated)
-            return Run(*prepare(params, key, model_state), 0, backend, counts)
+            params, state = prepare(params, key, model_state)
+            return Run(params, state, 0, backend, counts)
         _, template = jax.eval_shape(fresh, params, key, model_state)
         state = restore(template, resume, "The state to resume does not fit this optimizer")
         params, state = jax.jit(own, out_shardings=backend.replicated)(params, boundary.put(state))

@@ -123,7 +123,9 @@ def _read_text(job: Job, watcher: Watcher) -> Dataset:
             )
         watcher.stage("tokenizing", len(corpus))
         tokenizer = job.saved.tokenizer if job.saved else None
-        data = make_dataset(corpus, job.recipe, tokenizer, scratch=job.out, progress=watcher.advance)
+        data = make_dataset(
+            corpus, job.recipe, tokenizer, scratch=job.out, progress=watcher.advance
+        )
     except OSError as error:
         raise InputError(
             f"Cannot keep the text's tokens in {job.out}: {error.strerror}. "
@@ -255,7 +257,11 @@ class _Trainer:
         else:
             speed = recipe.tokens_per_step / row["step_seconds"]
             self.watcher.advance(run.step, f"loss {row['loss']:.3f}  {speed:,.0f} tokens/s")
-        if run.step % self.save_every == 0 if self.save_every else time.monotonic() > self.next_save:
+        if (
+            run.step % self.save_every == 0
+            if self.save_every
+            else time.monotonic() > self.next_save
+        ):
             self._save(run)
 
     def _probe(self, run: Run) -> None:

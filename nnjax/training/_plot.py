@@ -36,11 +36,15 @@ def loss_plot(history: list[dict[str, Any]]) -> str:
         parts.append(f'<text x="{_LEFT - 8}" y="{y(tick) + 4}" text-anchor="end">{tick:g}</text>')
     for tick in xs:
         parts.append(f'<path d="M{x(tick)} {_BOTTOM}v5" stroke="#888"/>')
-        parts.append(f'<text x="{x(tick)}" y="{_BOTTOM + 20}" text-anchor="middle">{tick:,.0f}</text>')
+        parts.append(
+            f'<text x="{x(tick)}" y="{_BOTTOM + 20}" text-anchor="middle">{tick:,.0f}</text>'
+        )
     for index, (name, (label, colour)) in enumerate(_SERIES.items()):
         points = [(x(row["step"]), y(row[name])) for row in history if name in row]
         line = " ".join(f"{px},{py}" for px, py in points)
-        parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
+        parts.append(
+            f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
+        )
         if name == "val_loss" or len(points) == 1:
             parts += [f'<circle cx="{px}" cy="{py}" r="3" fill="{colour}"/>' for px, py in points]
         left = _RIGHT - 260 + 130 * index

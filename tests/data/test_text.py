@@ -47,7 +47,9 @@ def test_marks_and_line_ends_do_not_change_the_text(tmp_path, monkeypatch, encod
 def test_windows_1252_is_refused_with_the_offset_and_read_when_named(tmp_path, monkeypatch):
     monkeypatch.setattr(_text, "_BLOCK_BYTES", 4)
     path = write(tmp_path / "old.txt", "the café “x”".encode("cp1252"))
-    with pytest.raises(InputError, match=r"old\.txt is not utf-8 text at byte offset 7.*--encoding"):
+    with pytest.raises(
+        InputError, match=r"old\.txt is not utf-8 text at byte offset 7.*--encoding"
+    ):
         read(path)
     assert read(path, encoding="cp1252") == "the café “x”"
 
@@ -102,7 +104,10 @@ def test_the_default_text_is_real_and_repeats_no_paragraph():
     assert len(set(paragraphs)) == len(paragraphs)
 
 
-@given(st.lists(st.sampled_from(["ab", "é😀", "12", "!", " ", "  ", "\n", "\t"]), max_size=60), st.data())
+@given(
+    st.lists(st.sampled_from(["ab", "é😀", "12", "!", " ", "  ", "\n", "\t"]), max_size=60),
+    st.data(),
+)
 def test_chunks_cover_the_span_and_encode_as_the_whole_does(monkeypatch, parts, data):
     monkeypatch.setattr(_corpus, "_CHUNK_CHARS", 16)
     text = "".join(part + "x " * (i % 3 == 0) for i, part in enumerate(parts))
@@ -118,14 +123,19 @@ def test_chunks_cover_the_span_and_encode_as_the_whole_does(monkeypatch, parts, 
 @pytest.mark.parametrize("size", [256, 257, 70_000])
 def test_a_token_file_holds_the_highest_id(size):
     alphabet = "".join(chr(0x10000 + i) for i in range(size))
-    assert TokenFile([alphabet], CharTokenizer(alphabet))[np.array([0, -1])].tolist() == [0, size - 1]
+    assert TokenFile([alphabet], CharTokenizer(alphabet))[np.array([0, -1])].tolist() == [
+        0,
+        size - 1,
+    ]
 
 
 def test_random_windows_depend_on_seed_and_step_and_reach_both_ends():
     windows = random_windows(np.arange(12), batch=64, context=8)
     assert np.array_equal(windows(3), random_windows(list(range(12)), batch=64, context=8)(3))
     assert not np.array_equal(windows(3), windows(4))
-    assert not np.array_equal(windows(3), random_windows(np.arange(12), batch=64, context=8, seed=1)(3))
+    assert not np.array_equal(
+        windows(3), random_windows(np.arange(12), batch=64, context=8, seed=1)(3)
+    )
     assert set(windows(0)[:, 0]) == {0, 1, 2, 3}
     assert (np.diff(windows(0)) == 1).all()
     with pytest.raises(InputError, match="needs 9 tokens, but there are 8"):

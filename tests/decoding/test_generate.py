@@ -16,7 +16,10 @@ from tests.helpers import GPT2, LLAMA, compilations, random_params, random_token
 def lively_params(model):
     """Random weights whose greedy text depends on the whole window, rather than settling."""
     params = random_params(model)
-    for norm in (params["final_norm"], *(params["blocks"][f"{n}_norm"] for n in ("attention", "feed_forward"))):
+    for norm in (
+        params["final_norm"],
+        *(params["blocks"][f"{n}_norm"] for n in ("attention", "feed_forward")),
+    ):
         norm["scale"] += 2
     return params
 
@@ -36,7 +39,9 @@ def test_greedy_text_equals_a_fresh_pass_over_the_kept_window(backend, family, l
 
 def test_a_seed_repeats_its_sample_whatever_the_length(backend):
     def sample(seed, count=40):
-        return generate(GPT2, random_params(GPT2), [1], max_tokens=count, seed=seed, backend=backend)
+        return generate(
+            GPT2, random_params(GPT2), [1], max_tokens=count, seed=seed, backend=backend
+        )
 
     assert sample(1) == sample(1) != sample(2)
     assert sample(1, 17) == sample(1)[:17]

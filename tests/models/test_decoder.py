@@ -146,7 +146,12 @@ def test_an_impossible_shape_is_refused(fields, message):
 
 @pytest.mark.parametrize(
     ("tokens", "message"),
-    [([[0] * 13], "context, 12"), ([1, 2], r"\[batch, time\]"), ([[17]], "id 17"), ([[0.5]], "integers")],
+    [
+        ([[0] * 13], "context, 12"),
+        ([1, 2], r"\[batch, time\]"),
+        ([[17]], "id 17"),
+        ([[0.5]], "integers"),
+    ],
 )
 def test_bad_tokens_are_refused(tokens, message):
     with pytest.raises(InputError, match=message):

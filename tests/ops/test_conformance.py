@@ -111,7 +111,9 @@ def test_attention_under_any_mask(backend, form, queries, keys, group, causal, s
     options = {"causal": causal, "key_mask": normal(2, keys, seed=seed) > -0.3}
     k, v = (normal(2, keys, 2, 4, seed=seed + i) for i in (1, 2))
     attention = partial(ops.attention, implementation=form, **options)
-    conform(attention, partial(oracles.attention, **options), normal(2, queries, 2 * group, 4), k, v)
+    conform(
+        attention, partial(oracles.attention, **options), normal(2, queries, 2 * group, 4), k, v
+    )
 
 
 @forms
