@@ -30,6 +30,7 @@ class SelfAttention:
     bias: bool = True
     std: float | None = None
     out_std: float | None = None
+    precision: str = "f32"
     implementation: str = "auto"
 
     def init(self, key: jax.Array) -> Params:
@@ -72,11 +73,12 @@ class SelfAttention:
         self, params: Params, x: jax.Array, positions: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         qkv = self._qkv.apply(params["qkv"], x).reshape(*x.shape[:2], -1, self.head_dim)
-        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=2)
+        qk, v = jnp.split(qkv, [self.heads + self.kv_heads], axis=2)
         if self.qk_norm:
-            q, k = (ops.rms_norm(x, implementation=self.implementation) for x in (q, k))
+            qk = ops.rms_norm(qk, implementation=self.implementation)
         if self.rope_theta is not None:
-            q, k = (ops.rotary(x, positions, theta=self.rope_theta) for x in (q, k))
+            qk = ops.rotary(qk, positions, theta=self.rope_theta)
+        q, k = jnp.split(qk, [self.heads], axis=2)
         return q, k, v
 
     def _merge(self, params: Params, heads: jax.Array) -> jax.Array:
@@ -85,9 +87,11 @@ class SelfAttention:
     @property
     def _qkv(self) -> Linear:
         outputs = (self.heads + 2 * self.kv_heads) * self.head_dim
-        return Linear(self.width, outputs, self.bias, self.std, self.implementation)
+        return Linear(self.width, outputs, self.bias, self.std, self.precision, self.implementation)
 
     @property
     def _out(self) -> Linear:
         inputs = self.heads * self.head_dim
-        return Linear(inputs, self.width, self.bias, self.out_std, self.implementation)
+        return Linear(
+            inputs, self.width, self.bias, self.out_std, self.precision, self.implementation
+        )

@@ -27,6 +27,7 @@ class FeedForward:
     bias: bool = True
     std: float | None = None
     out_std: float | None = None
+    precision: str = "f32"
     implementation: str = "auto"
 
     def __post_init__(self) -> None:
@@ -60,8 +61,12 @@ class FeedForward:
 
     @property
     def _up(self) -> Linear:
-        return Linear(self.width, self.hidden, self.bias, self.std, self.implementation)
+        return Linear(
+            self.width, self.hidden, self.bias, self.std, self.precision, self.implementation
+        )
 
     @property
     def _down(self) -> Linear:
-        return Linear(self.hidden, self.width, self.bias, self.out_std, self.implementation)
+        return Linear(
+            self.hidden, self.width, self.bias, self.out_std, self.precision, self.implementation
+        )

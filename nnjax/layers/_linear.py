@@ -22,6 +22,7 @@ class Linear:
     outputs: int
     bias: bool = True
     std: float | None = None
+    precision: str = "f32"
     implementation: str = "auto"
 
     def init(self, key: jax.Array) -> Params:
@@ -32,5 +33,9 @@ class Linear:
 
     def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         return ops.linear(
-            x, params["kernel"], params.get("bias"), implementation=self.implementation
+            x,
+            params["kernel"],
+            params.get("bias"),
+            precision=self.precision,
+            implementation=self.implementation,
         )

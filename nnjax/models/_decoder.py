@@ -14,6 +14,7 @@ from nnjax._tree import Params
 from nnjax.errors import InputError
 from nnjax.layers import Embedding, FeedForward, KVCache, LayerNorm, Linear, RMSNorm, SelfAttention
 from nnjax.layers._feed_forward import ACTIVATIONS
+from nnjax.ops._linear import PRECISIONS
 
 # A loop over blocks copies what the backward pass needs in and out, which a shallow model feels.
 # Up to this depth the loop is unrolled; past it, compile time is that of a single block.
@@ -49,6 +50,7 @@ class Decoder:
     tied_head: bool = True
     dropout: float = 0.0  # on the embeddings and on each residual branch, when given a key
     initializer: str = "gpt2"  # or "zero": each block starts as the identity
+    precision: str = field(default="f32", metadata={"stored": False})  # as in `ops.linear`
     implementation: str = field(default="auto", metadata={"stored": False})
 
     @classmethod
@@ -59,9 +61,13 @@ class Decoder:
     @classmethod
     def llama(cls, **fields: Any) -> Self:
         """Rotary positions, RMSNorm, SwiGLU, no biases and an untied head."""
-        style = {"positions": "rotary", "norm": "rms", "activation": "silu", "gated": True}
-        fields = style | {"bias": False, "tied_head": False} | fields
-        return cls(**fields)
+        style: dict[str, Any] = {
+            "positions": "rotary",
+            "norm": "rms",
+            "activation": "silu",
+            "gated": True,
+        }
+        return cls(**(style | {"bias": False, "tied_head": False} | fields))
 
     def init(self, key: jax.Array) -> Params:
         """Fresh parameters. Every leaf under `blocks` is stacked over depth on axis 0."""
@@ -152,7 +158,9 @@ class Decoder:
     def logits(self, params: Params, features: jax.Array) -> jax.Array:
         """The head: features [..., width] to logits [..., vocab]."""
         kernel = params["tokens"]["embedding"].T if self.tied_head else params["head"]["kernel"]
-        return ops.linear(features, kernel, implementation=self.implementation)
+        return ops.linear(
+            features, kernel, precision=self.precision, implementation=self.implementation
+        )
 
     def _init_block(self, key: jax.Array) -> Params:
         attention, feed_forward = jax.random.split(key)
@@ -184,9 +192,9 @@ class Decoder:
         return x + ops.dropout(h, self.dropout, second), cache
 
     def _embedding(self, size: int) -> Embedding:
-        # A tied table is also the head, where entries of size 1 would saturate the softmax.
+        # A tied table is also the head, where large entries would saturate the softmax.
         small = self.initializer == "gpt2" or self.tied_head
-        return Embedding(size, self.width, std=0.02 if small else 1.0)
+        return Embedding(size, self.width, std=0.02 if small else 0.5)
 
     @property
     def _norm(self) -> LayerNorm | RMSNorm:
@@ -219,6 +227,7 @@ class Decoder:
             "bias": self.bias,
             "std": 0.02 if gpt2 else None,
             "out_std": 0.02 / math.sqrt(2 * self.depth) if gpt2 else 0.0,
+            "precision": self.precision,
             "implementation": self.implementation,
         }
 
@@ -236,6 +245,7 @@ class Decoder:
         check_choice("norm", self.norm, ("layer", "rms"))
         check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("initializer", self.initializer, ("gpt2", "zero"))
+        check_choice("precision", self.precision, PRECISIONS)
         check_number("dropout", self.dropout, at_least=0, below=1)
         check_number("rope_theta", self.rope_theta, above=0)
         check_number("norm_epsilon", self.norm_epsilon, above=0)

@@ -1,47 +1,84 @@
 """The affine map."""
 
-import jax
+from functools import partial
+from typing import Any
 
+import jax
+import jax.numpy as jnp
+
+from nnjax._checks import check_choice
 from nnjax.ops._common import choose
+
+PRECISIONS = ("f32", "bf16")
+_Operands = tuple[jax.Array, jax.Array]
 
 
 def linear(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array | None = None, *, implementation: str = "auto"
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    precision: str = "f32",
+    implementation: str = "auto",
 ) -> jax.Array:
     """`x @ kernel + bias`, for x [..., inputs] and kernel [inputs, outputs].
+
+    With `precision="bf16"` the factors of each product, forward and backward, are rounded to
+    bfloat16. The sums, the result and the gradients keep the inputs' dtype.
 
     >>> linear(jnp.ones((5, 2)), jnp.ones((2, 3))).shape
     (5, 3)
     """
-    y = choose("linear", implementation, plain=_plain, xla=_xla)(x, kernel)
+    form = choose("linear", implementation, plain=_plain, xla=_xla)
+    check_choice("precision", precision, PRECISIONS)
+    dtype = jnp.result_type(x, kernel)
+    factors = jnp.bfloat16 if precision == "bf16" else dtype
+    y = form(jnp.asarray(x, dtype), jnp.asarray(kernel, dtype), factors)
     return y if bias is None else y + bias
 
 
-def _plain(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _plain(x: jax.Array, kernel: jax.Array, factors: Any) -> jax.Array:
+    if factors != x.dtype:
+        bits = jnp.finfo(factors)
+        x, kernel = (jax.lax.reduce_precision(a, bits.nexp, bits.nmant) for a in (x, kernel))
     return x @ kernel
 
 
-def _xla(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return _product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], kernel.shape[-1])
+def _xla(x: jax.Array, kernel: jax.Array, factors: Any) -> jax.Array:
+    rows = x.reshape(-1, x.shape[-1])
+    return _product(rows, kernel, factors).reshape(*x.shape[:-1], kernel.shape[-1])
 
 
-@jax.custom_vjp
-def _product(rows: jax.Array, kernel: jax.Array) -> jax.Array:
-    return rows @ kernel
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _product(rows: jax.Array, kernel: jax.Array, factors: Any) -> jax.Array:
+    return _forward(rows, kernel, factors)[0]
 
 
-def _forward(rows: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    return rows @ kernel, (rows, kernel)
+def _forward(rows: jax.Array, kernel: jax.Array, factors: Any) -> tuple[jax.Array, _Operands]:
+    saved = rows.astype(factors), kernel.astype(factors)
+    return _dot("ri,io->ro", *saved, rows.dtype), saved
 
 
-def _backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # XLA's fast CPU product cannot transpose its left operand, and a copy costs less than the
-    # fallback does. The barrier keeps XLA from folding that copy back into the product.
-    rows, kernel = saved
-    return (dy @ kernel.T).astype(rows.dtype), (_cpu_barrier(rows.T) @ dy).astype(kernel.dtype)
+def _backward(factors: Any, saved: _Operands, dy: jax.Array) -> _Operands:
+    (rows, kernel), dtype, dy = saved, dy.dtype, dy.astype(factors)
+    # XLA's fast CPU product cannot transpose its left operand; a copy beats the fallback.
+    return _dot("ro,io->ri", dy, kernel, dtype), _dot("ir,ro->io", _pinned(rows.T), dy, dtype)
 
 
 _product.defvjp(_forward, _backward)
+
+
+def _dot(spec: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
+    if a.dtype == dtype:
+        return jnp.einsum(spec, a, b)
+    # On a CPU only the fast product takes bfloat16 to float32. Were XLA to fold a neighbouring
+    # transpose into this one, jax 0.10 would be left with no kernel for it, and fail at run time.
+    return _pinned(jnp.einsum(spec, _pinned(a), _pinned(b), preferred_element_type=dtype))
+
+
+def _pinned(x: jax.Array) -> jax.Array:
+    """On a CPU, `x` as a real array in row order. The extra axis clears a transposed layout."""
+    return _cpu_barrier(x.reshape(1, *x.shape)).reshape(x.shape)
 
 
 @jax.custom_jvp

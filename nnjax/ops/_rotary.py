@@ -20,9 +20,7 @@ def rotary(x: jax.Array, positions: jax.Array, *, theta: float = 10_000.0) -> ja
     if dim % 2:
         raise InputError(f"rotary turns features in pairs, so dim must be even; got {dim}.")
     frequencies = jnp.asarray(theta ** (-np.arange(0, dim, 2) / dim), wide_dtype(x))
-    angles = positions[..., None, None, None] * frequencies  # [batch, time, 1, 1, dim / 2]
-    # (a, b) becomes (a cos - b sin, b cos + a sin). XLA vectorises a flip; a concatenation, not.
-    pairs = widen(x).reshape(*x.shape[:-1], 2, dim // 2)
-    signed_sin = jnp.sin(angles) * np.array([[-1], [1]], np.float32)
-    turned = pairs * jnp.cos(angles) + jnp.flip(pairs, axis=-2) * signed_sin
-    return turned.reshape(x.shape).astype(x.dtype)
+    angles = positions[..., None, None] * frequencies  # [batch, time, 1, dim / 2]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    a, b = jnp.split(widen(x), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -86,6 +86,31 @@ def test_fast_forms_compose_with_vmap_and_second_derivatives(backend, name):
     assert_close(curvature("xla"), curvature("plain"), 2e-3)
 
 
+@pytest.mark.core
+@forms
+@pytest.mark.parametrize("turned", ["nothing", "kernel", "gradients"])
+def test_bf16_products_round_their_factors_and_sum_in_f32(backend, form, turned):
+    """A transpose next to a product is what leads XLA off its one CPU kernel for them."""
+    x, kernel, dy = normal(64, 48), normal(48, 40), normal(64, 40)
+
+    @jax.jit
+    def value_and_grads(x, kernel):
+        def product(x, kernel):
+            kernel = kernel.T if turned == "kernel" else kernel
+            return ops.linear(x, kernel, precision="bf16", implementation=form)
+
+        y, pull_back = jax.vjp(product, x, kernel)
+        return y, *(grad.T if turned == "gradients" else grad for grad in pull_back(dy))
+
+    y, dx, dkernel = value_and_grads(x, kernel.T if turned == "kernel" else kernel)
+    assert {y.dtype, dx.dtype, dkernel.dtype} == {np.dtype(np.float32)}
+    x, kernel, dy = (a.astype(jnp.bfloat16).astype(np.float64) for a in (x, kernel, dy))
+    assert_close(y, x @ kernel)
+    tolerance = 1e-4 if form == "xla" else 0.05  # autodiff rounds the gradients, not their factor
+    assert_close(dx.T if turned == "gradients" else dx, dy @ kernel.T, tolerance)
+    assert_close(dkernel if turned == "nothing" else dkernel.T, x.T @ dy, tolerance)
+
+
 @forms
 @pytest.mark.parametrize(
     ("queries", "keys", "dim", "kv_heads", "causal"),
