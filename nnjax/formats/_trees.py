@@ -31,6 +31,7 @@ def flatten(tree: Tree) -> tuple[Outline, dict[str, np.ndarray]]:
         children = jax.tree_util.tree_leaves_with_path(node, is_leaf=lambda x: x is not node)
         if len(children) == 1 and not children[0][0]:
             name = path_name(path)
+            name = "%5F_metadata__" if name == "__metadata__" else name  # safetensors reserves it
             arrays[name], notes = _to_array(name, node)
             return {"leaf": name, "crc32": _checksum(arrays[name])} | notes
         parts = [(entry, outline(child, (*path, entry))) for (entry,), child in children]
