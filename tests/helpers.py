@@ -14,6 +14,8 @@ ROOT = Path(__file__).parent.parent
 SHAPE = {"vocab": 17, "width": 16, "depth": 2, "heads": 4, "context": 12}
 GPT2 = Decoder.gpt2(**SHAPE)
 LLAMA = Decoder.llama(**SHAPE, kv_heads=2)
+_WORDS = ("the", "quick", "brown", "fox", "naps", "by", "a", "café", "door.\n")
+TEXT = " ".join(np.random.default_rng(0).choice(_WORDS, 600))
 
 
 def normal(*shape, seed=0):
@@ -79,9 +81,6 @@ def run_nnjax(*arguments, **options):
 
 
 def shakespeare():
-    path = Path(
-        os.environ.get("NNJAX_SHAKESPEARE", ROOT.parent / "shared/data/tinyshakespeare.txt")
-    )
-    if not path.is_file():
-        pytest.skip("Tiny Shakespeare is absent; set NNJAX_SHAKESPEARE to its file")
-    return path
+    if not (path := os.environ.get("NNJAX_SHAKESPEARE")):
+        pytest.skip("Set NNJAX_SHAKESPEARE to the file of Tiny Shakespeare")
+    return Path(path).absolute()

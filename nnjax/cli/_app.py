@@ -1,5 +1,7 @@
 """The command table, and the one place where an error becomes a line and an exit status."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -46,6 +48,10 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")  # the terminal may not be UTF-8
     # Unwinding, rather than dying at once, lets a run release its folder.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Importing JAX and tracing make many objects that last. Searching them for garbage, again and
+    # again and once more at exit, would take a twentieth of a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         sys.exit(app(prog_name="nnjax", standalone_mode=False))
     except NnjaxError as error:

@@ -71,6 +71,9 @@ def train(
     devices: Annotated[
         int | None, _count("Devices to split a batch over.", min=1, max=MAX_DEVICES)
     ] = None,
+    precision: Annotated[
+        str | None, _name("f32 or bf16, for matrix products.  [default: the faster here]")
+    ] = None,
     backend: BackendOption = "auto",
     json: JsonOption = False,
 ) -> None:
@@ -79,10 +82,13 @@ def train(
     from nnjax import formats
     from nnjax.cli._progress import ProgressDisplay
     from nnjax.formats._folder import MANIFEST, claim
-    from nnjax.training._job import PLOT, Job, run_job
+    from nnjax.ops._linear import PRECISIONS
+    from nnjax.training._job import Job
     from nnjax.training._recipe import PRESETS, Recipe
+    from nnjax.training._trainer import PLOT, run_job
 
     check_choice("preset", preset or "quick", PRESETS)
+    check_choice("precision", precision or "f32", PRECISIONS)
     changes = {f.name: given[f.name] for f in fields(Recipe) if given[f.name] is not None}
     if resume and overwrite:
         raise InputError("--resume continues a run and --overwrite replaces it; give only one.")
@@ -97,7 +103,7 @@ def train(
     # The split decides the rounding, so a resumed run keeps it wherever the devices exist.
     where = start_backend(backend, host_devices=devices or job.devices)
     kept = job.devices if job.devices and job.devices <= len(where.devices) else None
-    job = replace(job, devices=devices or kept)
+    job = replace(job, devices=devices or kept, precision=precision or job.precision)
 
     with claim(job.out), ProgressDisplay() as display:
         if resume:

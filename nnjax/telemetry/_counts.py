@@ -1,6 +1,6 @@
 """The light counters that a batch boundary keeps."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 
 @dataclass
@@ -16,6 +16,9 @@ class Counts:
     readbacks: int = 0
     readback_bytes: int = 0
     syncs: int = 0
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
     def __str__(self) -> str:
         return (

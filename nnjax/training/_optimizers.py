@@ -17,7 +17,7 @@ OPTIMIZERS = ("sgd", "momentum", "adamw", "muon")
 SCHEDULES = ("constant", "cosine", "linear", "trapezoid")
 
 # Under Muon, the leaves that are not hidden matrices go to Adam at these multiples of the rate.
-_ADAM_RATES = {"embedding": 5.0, "other": 0.5}
+_ADAM_RATES = {"embedding": 2.5, "other": 0.25}
 
 
 def decay_mask(params: Tree) -> Tree:
@@ -38,8 +38,8 @@ def make_optimizer(
 ) -> optax.GradientTransformation:
     """`sgd`, `momentum`, `adamw` or `muon`, with decoupled weight decay under `decay_mask`.
 
-    Muon takes each kernel outside `head`. Adam takes the rest: embeddings at 5 times the rate
-    (without decay), and the head, norms and biases at half of it.
+    Muon takes each kernel outside `head`. Adam takes the rest, at a quarter of the rate; but
+    where `head` is separate, the embeddings learn at 2.5 times the rate.
     """
     check_choice("optimizer", name, OPTIMIZERS)
     check_number("weight_decay", weight_decay, at_least=0)

@@ -16,11 +16,8 @@ _STYLES: dict[str, Any] = {
     "gpt2": (Decoder.gpt2, {}),
     "nanogpt": (Decoder.gpt2, {"bias": False, "activation": "gelu"}),
     "llama": (Decoder.llama, {}),
-    # The changes to Llama that let modded-nanogpt train at a high rate from the first step.
-    "speedrun": (
-        Decoder.llama,
-        {"activation": "relu_squared", "gated": False, "qk_norm": True, "initializer": "zero"},
-    ),
+    # Two changes to Llama, known from modded-nanogpt, that allow a high rate from the first step.
+    "speedrun": (Decoder.llama, {"qk_norm": True, "initializer": "zero"}),
 }
 
 
@@ -105,10 +102,11 @@ PRESETS = {
         heads=2,
         context=64,
         optimizer="muon",
-        learning_rate=0.02,
+        learning_rate=0.04,
+        beta2=0.95,
         schedule="trapezoid",
         batch=16,
-        steps=400,
+        steps=320,
     ),
     # nanoGPT's command for a CPU, on its character-level Shakespeare configuration.
     "nanogpt-cpu": Recipe(

@@ -1,10 +1,13 @@
-"""What a recipe will cost, and how many devices suit it, worked out before anything compiles."""
+"""What a recipe will cost, and how best to run it, worked out before anything compiles."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 
+from nnjax._tree import Tree
 from nnjax.errors import InputError
 from nnjax.models import Decoder
 from nnjax.runtime import Backend
@@ -20,6 +23,7 @@ _HOST_SPLIT_PARAMETERS = 30_000_000
 class Cost:
     """A model's size, and a step's arithmetic."""
 
+    shapes: Tree
     parameters: int
     step_flops: int
 
@@ -29,7 +33,7 @@ def estimate(recipe: Recipe, model: Decoder) -> Cost:
     shapes = jax.eval_shape(lambda: model.init(jax.random.key(0)))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     per_token = 6 * parameters + 12 * model.depth * model.context * model.width
-    return Cost(parameters, per_token * recipe.tokens_per_step)
+    return Cost(shapes, parameters, per_token * recipe.tokens_per_step)
 
 
 def choose_devices(recipe: Recipe, cost: Cost, backend: Backend) -> int:
@@ -37,6 +41,15 @@ def choose_devices(recipe: Recipe, cost: Cost, backend: Backend) -> int:
     if backend.name == "cpu" and cost.parameters > _HOST_SPLIT_PARAMETERS:
         return 1
     return max(n for n in range(1, len(backend.devices) + 1) if recipe.batch % n == 0)
+
+
+def choose_precision(backend: Backend) -> str:
+    """bf16 where it is known to be faster: a recent XLA on a CPU with instructions for it."""
+    if backend.name == "cpu" and jax.__version_info__ >= (0, 10):
+        with suppress(OSError):
+            if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
+                return "bf16"
+    return "f32"
 
 
 def choose_log_every(cost: Cost, backend: Backend, save_every: int | None) -> int:
