@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from nnjax.models import Decoder
+from nnjax.reference import Network
 
 ROOT = Path(__file__).parent.parent
 SHAPE = {"vocab": 17, "width": 16, "depth": 2, "heads": 4, "context": 12}
@@ -84,3 +85,21 @@ def shakespeare():
     if not (path := os.environ.get("NNJAX_SHAKESPEARE")):
         pytest.skip("Set NNJAX_SHAKESPEARE to the file of Tiny Shakespeare")
     return Path(path).absolute()
+
+
+needs_telemetry = pytest.mark.skipif(
+    jax.__version_info__ < (0, 10), reason="Telemetry needs jax 0.10 or newer"
+)
+
+NETWORKS = {  # between them, every activation and every loss
+    "squared_error": ("relu", "glu", "sigmoid", "softmax"),
+    "binary_cross_entropy": ("swiglu", "tanh", "identity"),
+    "cross_entropy": ("gelu", "silu", "identity"),
+}
+
+
+def network_and_data(loss):
+    activations = NETWORKS[loss]
+    network = Network([4, *[6] * (len(activations) - 1), 3], activations, loss=loss)
+    y = random_tokens(8, vocab=3) if loss == "cross_entropy" else np.abs(np.sin(normal(8, 3)))
+    return network, normal(8, 4), y

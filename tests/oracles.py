@@ -1,36 +1,18 @@
-"""The mathematics in NumPy float64, sharing no code with nnjax."""
-
-import math
+"""A decoder in NumPy float64, from `nnjax.reference`, sharing no code with the JAX model."""
 
 import jax
 import numpy as np
+
+from nnjax import reference
 
 
 def wide(tree):
     return jax.tree.map(lambda x: np.asarray(x, np.float64), tree)
 
 
-def gelu(x, approximate=False):
-    if approximate:
-        return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * x * (1 + 0.044715 * x * x)))
-    return x / 2 * np.vectorize(math.erfc)(-x / 2**0.5)
-
-
-def layer_norm(x, scale=1.0, bias=0.0):
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * scale + bias
-
-
-def rms_norm(x, scale=1.0):
-    return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * scale
-
-
-def softmax(x):
-    weights = np.exp(x - x.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
-
-
 def cross_entropy(logits, labels):
-    return -np.log(np.take_along_axis(softmax(logits), labels[..., None], -1)[..., 0])
+    """For each label, where the reference gives their mean."""
+    return -np.log(np.take_along_axis(reference.softmax(logits)[0], labels[..., None], -1)[..., 0])
 
 
 def rotary(x, positions, theta=10_000.0):
@@ -40,32 +22,23 @@ def rotary(x, positions, theta=10_000.0):
     return np.concatenate([turned.real, turned.imag], -1)
 
 
-def attention(q, k, v, causal=False, key_mask=None):
-    out = np.zeros(q.shape)
-    queries, keys, group = q.shape[1], k.shape[1], q.shape[2] // k.shape[2]
-    for row, i, head in np.ndindex(q.shape[:3]):
-        seen = np.ones(keys, bool) if key_mask is None else key_mask[row].copy()
-        if causal:
-            seen[max(i + 1 + keys - queries, 0) :] = False
-        if seen.any():
-            scores = k[row, seen, head // group] @ q[row, i, head] / q.shape[-1] ** 0.5
-            out[row, i, head] = softmax(scores) @ v[row, seen, head // group]
-    return out
-
-
 ACTIVATIONS = {
-    "gelu": gelu,
-    "gelu_tanh": lambda x: gelu(x, approximate=True),
-    "relu": lambda x: np.maximum(x, 0),
-    "relu_squared": lambda x: np.maximum(x, 0) ** 2,
-    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: reference.gelu(x)[0],
+    "gelu_tanh": lambda x: reference.gelu(x, approximate=True)[0],
+    "relu": lambda x: reference.relu(x)[0],
+    "relu_squared": lambda x: reference.relu(x)[0] ** 2,
+    "silu": lambda x: reference.silu(x)[0],
+}
+NORMS = {
+    "layer": lambda x, scale=1.0, bias=0.0: reference.layer_norm(x, scale, bias)[0],
+    "rms": lambda x, scale=1.0: reference.rms_norm(x, scale)[0],
 }
 
 
 def decoder(model, params, tokens):
     params, (batch, time) = wide(params), tokens.shape
     kv_heads, dim = model.kv_heads or model.heads, model.head_dim or model.width // model.heads
-    norm = {"layer": layer_norm, "rms": rms_norm}[model.norm]
+    norm = NORMS[model.norm]
     activate = ACTIVATIONS[model.activation]
 
     def dense(x, layer):
@@ -80,10 +53,10 @@ def decoder(model, params, tokens):
         parts = np.split(qkv, [model.heads * dim, (model.heads + kv_heads) * dim], -1)
         q, k, v = (part.reshape(batch, time, -1, dim) for part in parts)
         if model.qk_norm:
-            q, k = rms_norm(q), rms_norm(k)
+            q, k = map(NORMS["rms"], (q, k))
         if model.positions == "rotary":
             q, k = (rotary(a, np.arange(time), model.rope_theta) for a in (q, k))
-        heads = attention(q, k, v, causal=True).reshape(batch, time, -1)
+        heads = reference.attention(q, k, v, causal=True)[0].reshape(batch, time, -1)
         x = x + dense(heads, block["attention"]["out"])
         h, layers = norm(x, **block["feed_forward_norm"]), block["feed_forward"]
         up = dense(h, layers["up"])

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nnjax import reference
 from nnjax.decoding import Sampling, sample
 from nnjax.errors import InputError
-from tests import oracles
 from tests.helpers import assert_close, normal
 
 HALVES = np.log([0.5, 0.25, 0.125, 0.125])
@@ -47,7 +47,7 @@ def test_draws_follow_the_filtered_distribution(backend, seed, temperature, top_
     logits = normal(7, seed=seed)
     ranking = np.argsort(-logits)[: top_k or None]
     expected = np.zeros(7)
-    for token, p in zip(ranking, oracles.softmax(logits[ranking] / temperature), strict=True):
+    for token, p in zip(ranking, reference.softmax(logits[ranking] / temperature)[0], strict=True):
         expected[token] = p if expected.sum() < top_p else 0
     seen = shares(logits, temperature=temperature, top_k=top_k, top_p=top_p)
     assert_close(seen, expected / expected.sum(), 0.015)

@@ -1,4 +1,4 @@
-"""Every form of every operation against float64: values, and gradients by finite differences."""
+"""Every form of every operation against the reference layer: values and gradients."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nnjax import ops
+from nnjax import ops, reference
 from nnjax.errors import BackendError, InputError
 from tests import oracles
 from tests.helpers import assert_close, normal, random_tokens
@@ -19,40 +19,31 @@ LABELS = random_tokens(3, 5, vocab=8)
 
 
 def conform(function, oracle, *inputs):
-    expected = oracle(*oracles.wide(inputs))
-    weights = normal(*expected.shape, seed=9)
+    expected, backward = oracle(*inputs)
+    dy = normal(*expected.shape, seed=9)
 
     @jax.jit
     def value_and_grads(*inputs):
         value, pull_back = jax.vjp(function, *inputs)
-        return value, pull_back(weights)
+        return value, pull_back(dy)
 
-    value, grads = value_and_grads(*inputs)
-    assert_close(value, expected)
-    for i, grad in enumerate(grads):
-        direction = normal(*grad.shape, seed=10 + i)
-        slope = oracles.slope(
-            lambda x, i=i: np.sum(weights * oracle(*oracles.wide(inputs[:i]), x, *inputs[i + 1 :])),
-            inputs[i],
-            direction,
-        )
-        assert_close(np.sum(np.asarray(grad, np.float64) * direction), slope, 2e-3)
+    assert_close(value_and_grads(*inputs), (expected, backward(dy)))
 
 
 CASES = {
-    "linear": (ops.linear, lambda x, w, b: x @ w + b, [(3, 5, 8), (8, 6), (6,)]),
-    "gelu": (ops.gelu, oracles.gelu, [(3, 8)]),
+    "linear": (ops.linear, reference.dense, [(3, 5, 8), (8, 6), (6,)]),
+    "gelu": (ops.gelu, reference.gelu, [(3, 8)]),
     "gelu_tanh": (
         partial(ops.gelu, approximate=True),
-        partial(oracles.gelu, approximate=True),
+        partial(reference.gelu, approximate=True),
         [(3, 8)],
     ),
-    "layer_norm": (ops.layer_norm, oracles.layer_norm, [(3, 5, 8), (8,), (8,)]),
-    "rms_norm": (ops.rms_norm, oracles.rms_norm, [(3, 5, 8), (8,)]),
-    "softmax": (ops.softmax, oracles.softmax, [(3, 8)]),
+    "layer_norm": (ops.layer_norm, reference.layer_norm, [(3, 5, 8), (8,), (8,)]),
+    "rms_norm": (ops.rms_norm, reference.rms_norm, [(3, 5, 8), (8,)]),
+    "softmax": (ops.softmax, reference.softmax, [(3, 8)]),
     "cross_entropy": (
-        partial(ops.cross_entropy, labels=LABELS),
-        partial(oracles.cross_entropy, labels=LABELS),
+        lambda logits, **options: ops.cross_entropy(logits, LABELS, **options).mean(),
+        partial(reference.cross_entropy, labels=LABELS),
         [(3, 5, 8)],
     ),
 }
@@ -126,7 +117,9 @@ def test_bf16_products_round_their_factors_and_sum_in_f32(backend, form, turned)
 def test_attention_at_awkward_sizes(backend, form, queries, keys, dim, kv_heads, causal):
     k, v = (normal(1, keys, kv_heads, dim, seed=seed) for seed in (1, 2))
     attention = partial(ops.attention, causal=causal, implementation=form)
-    conform(attention, partial(oracles.attention, causal=causal), normal(1, queries, 2, dim), k, v)
+    conform(
+        attention, partial(reference.attention, causal=causal), normal(1, queries, 2, dim), k, v
+    )
 
 
 @forms
@@ -137,7 +130,7 @@ def test_attention_under_any_mask(backend, form, queries, keys, group, causal, s
     k, v = (normal(2, keys, 2, 4, seed=seed + i) for i in (1, 2))
     attention = partial(ops.attention, implementation=form, **options)
     conform(
-        attention, partial(oracles.attention, **options), normal(2, queries, 2 * group, 4), k, v
+        attention, partial(reference.attention, **options), normal(2, queries, 2 * group, 4), k, v
     )
 
 
@@ -166,13 +159,16 @@ def test_norm_statistics_do_not_overflow_fp16(backend, form, norm):
     x = np.array([300, 300, -300, 300], np.float16)
     y = getattr(ops, norm)(jnp.asarray(x), implementation=form)
     assert y.dtype == np.float16
-    assert_close(y, getattr(oracles, norm)(x.astype(float)), 1e-3)
+    assert_close(y, oracles.NORMS[norm.removesuffix("_norm")](x), 1e-3)
 
 
 def test_rotary(backend):
     positions = np.array([[0, 1, 5], [7, 8, 9]])
-    function, oracle = (partial(f, positions=positions) for f in (ops.rotary, oracles.rotary))
-    conform(function, oracle, normal(2, 3, 2, 8))
+
+    def oracle(x):  # the gradient of a rotation is the rotation back
+        return oracles.rotary(x, positions), lambda dy: (oracles.rotary(dy, -positions),)
+
+    conform(partial(ops.rotary, positions=positions), oracle, normal(2, 3, 2, 8))
 
 
 def test_rotary_angles_keep_their_precision_in_bf16(backend):
@@ -184,7 +180,12 @@ def test_rotary_angles_keep_their_precision_in_bf16(backend):
 
 def test_embedding_gradients_add_up_over_repeats(backend):
     ids = np.array([[1, 1, 3], [1, 0, 3]])
-    conform(partial(ops.embed, ids=ids), lambda table: table[ids], normal(5, 4))
+
+    def oracle(table):  # a lookup is a dense layer on one-hot rows
+        y, backward = reference.dense(np.eye(5)[ids], table, np.zeros(4))
+        return y, lambda dy: backward(dy)[1:2]
+
+    conform(partial(ops.embed, ids=ids), oracle, normal(5, 4))
 
 
 @pytest.mark.parametrize("bad", [8, -1, -100])

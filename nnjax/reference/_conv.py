@@ -1,0 +1,78 @@
+"""Convolution and pooling of images [batch, height, width, channels], with every index in view."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnjax._checks import check_int
+from nnjax.errors import InputError
+from nnjax.reference._types import Array, Result, f64
+
+
+def conv2d(
+    x: ArrayLike, kernel: ArrayLike, bias: ArrayLike, *, stride: int = 1, padding: int = 0
+) -> Result:
+    """Slide kernel [height, width, channels, outputs] over the images, edged with `padding` zeros.
+
+    As in every deep-learning library, the kernel is not flipped.
+    """
+    check_int("padding", padding, low=0)
+    x, kernel = f64(x), f64(kernel)
+    if x.ndim != 4 or kernel.ndim != 4 or x.shape[3] != kernel.shape[2]:
+        raise InputError(
+            "conv2d expects x [batch, height, width, channels] and kernel [height, width, "
+            f"channels, outputs]; got {list(x.shape)} and {list(kernel.shape)}."
+        )
+    padded = np.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
+    height, width = _positions(padded, kernel.shape[:2], stride)
+    # Output pixel (i, j) meets input pixel (i * stride + a, j * stride + b) at tap (a, b).
+    taps = list(np.ndindex(height, width, *kernel.shape[:2]))
+
+    y = np.zeros((len(x), height, width, kernel.shape[3])) + f64(bias)
+    for i, j, a, b in taps:
+        y[:, i, j] += padded[:, i * stride + a, j * stride + b] @ kernel[a, b]
+
+    def backward(dy: Array) -> tuple[Array, Array, Array]:
+        # Each term of the sum above is a small dense layer, and passes its gradient back as one.
+        dy, dpadded, dkernel = f64(dy), np.zeros_like(padded), np.zeros_like(kernel)
+        for i, j, a, b in taps:
+            dpadded[:, i * stride + a, j * stride + b] += dy[:, i, j] @ kernel[a, b].T
+            dkernel[a, b] += padded[:, i * stride + a, j * stride + b].T @ dy[:, i, j]
+        dx = dpadded[:, padding : padding + x.shape[1], padding : padding + x.shape[2]]
+        return dx, dkernel, dy.sum(axis=(0, 1, 2))
+
+    return y, backward
+
+
+def max_pool(x: ArrayLike, *, size: int = 2, stride: int | None = None) -> Result:
+    """The largest value of each `size` x `size` window. By default the windows do not overlap."""
+    check_int("size", size)
+    x, step = f64(x), size if stride is None else stride
+    if x.ndim != 4:
+        raise InputError(f"max_pool expects [batch, height, width, channels], got {list(x.shape)}.")
+    y = np.zeros((len(x), *_positions(x, (size, size), step), x.shape[3]))
+    winners = {}
+    for n, i, j, c in np.ndindex(y.shape):
+        window = x[n, i * step : i * step + size, j * step : j * step + size, c]
+        a, b = divmod(int(window.argmax()), size)  # among equals, the first
+        y[n, i, j, c] = window[a, b]
+        winners[n, i, j, c] = n, i * step + a, j * step + b, c
+
+    def backward(dy: Array) -> tuple[Array]:
+        # Only a window's winner reached the output, so only it gets the gradient.
+        dy, dx = f64(dy), np.zeros_like(x)
+        for output, winner in winners.items():
+            dx[winner] += dy[output]
+        return (dx,)
+
+    return y, backward
+
+
+def _positions(images: Array, window: tuple[int, ...], stride: int) -> tuple[int, int]:
+    """How many times the window fits, down and across."""
+    check_int("stride", stride)
+    down, across = images.shape[1] - window[0], images.shape[2] - window[1]
+    if down < 0 or across < 0:
+        raise InputError(
+            f"A window of {list(window)} does not fit in images of {list(images.shape[1:3])}."
+        )
+    return down // stride + 1, across // stride + 1

@@ -1,0 +1,41 @@
+"""The dense layer, and the gates that join two of them."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnjax.reference._activations import sigmoid, silu
+from nnjax.reference._types import Array, Result, f64
+
+
+def dense(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike) -> Result:
+    """`x @ kernel + bias`, for x [..., inputs], kernel [inputs, outputs] and bias [outputs]."""
+    x, kernel = f64(x), f64(kernel)
+
+    def backward(dy: Array) -> tuple[Array, Array, Array]:
+        # y[r, o] = sum over i of x[r, i] * kernel[i, o], plus bias[o]. Every row r uses the same
+        # kernel and bias, so their gradients add up over the rows.
+        rows, drows = np.reshape(x, (-1, len(kernel))), np.reshape(dy, (-1, kernel.shape[1]))
+        return dy @ kernel.T, rows.T @ drows, drows.sum(axis=0)
+
+    return x @ kernel + f64(bias), backward
+
+
+def glu(value: ArrayLike, gate: ArrayLike) -> Result:
+    """`value * sigmoid(gate)`: the gated linear unit (Dauphin et al., 2017)."""
+    return _gated(f64(value), sigmoid(gate))
+
+
+def swiglu(value: ArrayLike, gate: ArrayLike) -> Result:
+    """`value * silu(gate)` (Shazeer, 2020)."""
+    return _gated(f64(value), silu(gate))
+
+
+def _gated(value: Array, gate: Result) -> Result:
+    opening, through_the_gate = gate
+
+    def backward(dy: Array) -> tuple[Array, Array]:
+        # The gradient of each factor of a product is the other factor.
+        (dgate,) = through_the_gate(dy * value)
+        return dy * opening, dgate
+
+    return value * opening, backward

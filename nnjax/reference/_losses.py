@@ -1,0 +1,43 @@
+"""Losses. Each is a mean, and its `backward(1.0)` is where backpropagation starts."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnjax._ids import check_ids
+from nnjax.errors import InputError
+from nnjax.reference._activations import sigmoid, softmax
+from nnjax.reference._types import Result, f64
+
+
+def squared_error(predictions: ArrayLike, targets: ArrayLike) -> Result:
+    """The mean squared difference of two arrays of one shape."""
+    _require_shape("targets", targets, np.shape(predictions))
+    error = f64(predictions) - f64(targets)
+    return f64(np.mean(error**2)), lambda dloss: (dloss * 2 * error / error.size,)
+
+
+def binary_cross_entropy(logits: ArrayLike, targets: ArrayLike) -> Result:
+    """`-t log(p) - (1 - t) log(1 - p)`, for targets t and probabilities `p = sigmoid(logits)`."""
+    _require_shape("targets", targets, np.shape(logits))
+    logits, targets = f64(logits), f64(targets)
+    # Written in terms of the logits, no logarithm meets a probability that has rounded to 0.
+    loss = np.mean(np.logaddexp(0, logits) - logits * targets)
+    p, _ = sigmoid(logits)
+    return f64(loss), lambda dloss: (dloss * (p - targets) / logits.size,)
+
+
+def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Result:
+    """`-log(softmax(logits)[label])`, for logits [..., classes] and integer labels [...]."""
+    logits = f64(logits)
+    _require_shape("labels", labels, logits.shape[:-1])
+    labels = check_ids(labels, logits.shape[-1], "Label")
+    right = labels[..., None] == np.arange(logits.shape[-1])  # one-hot
+    loss = np.mean(np.logaddexp.reduce(logits, axis=-1).ravel() - logits[right])
+    p, _ = softmax(logits)
+    return f64(loss), lambda dloss: (dloss * (p - right) / labels.size,)
+
+
+def _require_shape(name: str, x: ArrayLike, shape: tuple[int, ...]) -> None:
+    # Broadcasting [n] against [n, 1] would give a plausible, wrong loss.
+    if np.shape(x) != shape:
+        raise InputError(f"{name} must have the shape {list(shape)}, got {list(np.shape(x))}.")
