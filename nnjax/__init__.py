@@ -9,25 +9,30 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 __all__ = [
+    "DenseSession",
     "batch",
+    "bridge",
     "data",
     "decoding",
     "errors",
     "fit",
     "formats",
+    "inference",
     "layers",
     "load",
     "losses",
     "make_step",
     "models",
     "ops",
+    "reference",
     "runtime",
     "save",
     "telemetry",
     "training",
 ]
 
-_FUNCTIONS = {
+_HOMES = {
+    "DenseSession": "inference",
     "batch": "runtime",
     "fit": "training",
     "load": "formats",
@@ -37,26 +42,30 @@ _FUNCTIONS = {
 
 if TYPE_CHECKING:
     from nnjax import (
+        bridge,
         data,
         decoding,
         errors,
         formats,
+        inference,
         layers,
         losses,
         models,
         ops,
+        reference,
         runtime,
         telemetry,
         training,
     )
     from nnjax.formats import load, save
+    from nnjax.inference import DenseSession
     from nnjax.runtime import batch
     from nnjax.training import fit, make_step
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in _FUNCTIONS:
-            return getattr(importlib.import_module(f"nnjax.{_FUNCTIONS[name]}"), name)
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"nnjax.{_HOMES[name]}"), name)
         if name in __all__:
             return importlib.import_module(f"nnjax.{name}")
         raise AttributeError(f"module 'nnjax' has no attribute {name!r}")

@@ -1,6 +1,15 @@
 """The exceptions nnjax raises on purpose. Each message names the cause and the remedy."""
 
-__all__ = ["BackendError", "CheckpointError", "InputError", "NnjaxError", "NonFiniteError"]
+__all__ = [
+    "BackendError",
+    "BudgetError",
+    "CheckpointError",
+    "InputError",
+    "NnjaxError",
+    "NonFiniteError",
+    "TelemetryError",
+    "TransferError",
+]
 
 
 class NnjaxError(Exception):
@@ -21,3 +30,15 @@ class CheckpointError(NnjaxError, ValueError):
 
 class NonFiniteError(NnjaxError, FloatingPointError):
     """Training reached a NaN or an infinity."""
+
+
+class TransferError(NnjaxError, RuntimeError):
+    """A strict telemetry scope refused an implicit transfer."""
+
+
+class BudgetError(NnjaxError, AssertionError):
+    """A block of code did more than its budget allows."""
+
+
+class TelemetryError(NnjaxError, RuntimeError):
+    """Telemetry cannot see into the installed jax."""

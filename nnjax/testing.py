@@ -1,17 +1,19 @@
-"""A pytest plugin: the `backend` fixture and the `--backend` option.
+"""A pytest plugin: the `backend` and `budget` fixtures, and the `--backend` option.
 
 Opt in with `pytest_plugins = ["nnjax.testing"]` in the top-level conftest.py.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import jax
 import pytest
 
+from nnjax import telemetry
 from nnjax.errors import BackendError
 from nnjax.runtime import BACKENDS, select_backend
 
-__all__ = ["backend"]
+__all__ = ["backend", "budget"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -50,3 +52,9 @@ def backend(request: pytest.FixtureRequest) -> Iterator[str]:
         pytest.skip(str(error).partition("\n")[0])
     with jax.default_device(device), jax.default_matmul_precision("highest"):
         yield request.param
+
+
+@pytest.fixture
+def budget() -> Callable[..., AbstractContextManager[telemetry.Recording]]:
+    """`nnjax.telemetry.budget`, as in `with budget(readbacks=0, compiles=0): ...`."""
+    return telemetry.budget

@@ -8,21 +8,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
+from nnjax._backends import BACKENDS, REMEDIES
 from nnjax._checks import check_choice, check_int
 from nnjax.errors import BackendError
-
-BACKENDS = ("cpu", "cuda", "rocm", "metal")
 
 # CUDA and ROCm devices both call their platform "gpu", so a backend is asked for by the name
 # under which its plugin registers. Apple's GPUs have two plugins.
 _PLUGINS = {"cuda": ("cuda",), "rocm": ("rocm",), "metal": ("mps", "METAL"), "cpu": ("cpu",)}
-_REMEDIES = {
-    "cpu": "Add cpu to JAX_PLATFORMS, or unset it.",
-    "cuda": 'It needs an NVIDIA GPU, its driver and, in the nnjax checkout: pip install ".[cuda]"',
-    "rocm": 'It needs an AMD GPU, ROCm 7 and, in the nnjax checkout: pip install ".[rocm]"',
-    "metal": "It needs Apple silicon and, in the nnjax checkout: "
-    'pip install ".[mps]" (or ".[metal]" for jax-metal)',
-}
 
 
 @dataclass(frozen=True)
@@ -103,5 +95,5 @@ def find_backend(name: str) -> Backend:
     if platforms := jax.config.values["jax_platforms"]:
         reason += f" (JAX_PLATFORMS is {platforms!r})"
     raise BackendError(
-        f"The {name} backend is not available: {reason}.\n{_REMEDIES.get(name, _REMEDIES['cpu'])}"
+        f"The {name} backend is not available: {reason}.\n{REMEDIES.get(name, REMEDIES['cpu'])}"
     )

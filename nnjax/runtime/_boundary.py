@@ -75,7 +75,8 @@ class Boundary:
                             f"The array {name!r} was donated after `fetch` or `wait` was given "
                             "it. Fetch the step's result instead, or close the boundary first."
                         )
-                    arrays.append(leaf)
+                    # JAX would wait for each typed key separately.
+                    arrays.append(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         if arrays:
             jax.block_until_ready(arrays)
             self.counts.syncs += 1

@@ -129,6 +129,9 @@ def fit(
     feed = _feed(batches, range(run.step, steps), run)
     batch = next(feed, _END)
     logged_step, logged_time = run.step, time.perf_counter()
+    if batch is not _END:
+        # Lowering reads the arrays that loss_fn closes over, which on a GPU the guard would refuse.
+        step_fn.lower(run.params, run.state, batch)  # type: ignore[attr-defined]
     while batch is not _END:
         with jax.transfer_guard("disallow"):
             run.params, run.state, metrics = step_fn(run.params, run.state, batch)

@@ -129,12 +129,14 @@ PRESETS = {
         depth=4,
         heads=4,
         context=128,
+        dropout=0.1,
+        tokenizer="bpe",
         optimizer="muon",
-        learning_rate=0.01,
+        learning_rate=0.015,
         schedule="trapezoid",
-        weight_decay=0.1,
-        batch=32,
-        steps=1500,
+        weight_decay=0.2,
+        batch=16,
+        steps=2400,
     ),
     # GPT-2's shape, on 10 billion tokens in steps of half a million.
     "gpt2": Recipe(

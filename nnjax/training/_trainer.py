@@ -32,6 +32,7 @@ _SAVE_SECONDS = 60
 _PROBES = 10  # held-out samples on the plot
 _EVALUATION_TOKENS = 4096  # in a batch, unless a training batch has more
 _SAMPLE_TOKENS = 240
+_MANY_PASSES = 20
 _SMALL_PARAMETERS = 2_000_000  # up to here, compiling is much of a short run
 
 
@@ -84,6 +85,12 @@ def _read_text(job: Job, watcher: Watcher) -> Dataset:
     )
     if job.recipe.tokenizer == "bpe" and size < job.recipe.vocab:
         watcher.say(f"The text repeats too few pairs for a vocabulary of {job.recipe.vocab:,}.")
+    passes = job.recipe.steps * job.recipe.tokens_per_step / len(data.train)
+    if passes > _MANY_PASSES:
+        watcher.say(
+            f"The run reads the text {passes:,.0f} times over, so it may learn it by heart. "
+            "If the held-out loss rises, add text or lower --steps."
+        )
     return data
 
 
@@ -210,9 +217,10 @@ class _Trainer:
         if not self.small:
             return (lambda: None,) * 2
         blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.cost.shapes)
-        options = {"backend": self.backend, "counts": counts}
         return (
-            lambda: evaluate(self.loss_fn, blank, [self.probe], **options),
+            lambda: evaluate(
+                self.loss_fn, blank, [self.probe], backend=self.backend, counts=counts
+            ),
             lambda: self._sample(blank, 2, counts),
         )
 

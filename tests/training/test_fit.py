@@ -123,12 +123,22 @@ def test_the_guard_covers_the_step_but_not_batches_or_callbacks(backend):
 
     assert fit(upload, callback=upload, backend=backend).step == 4
 
-    def sneaky(params, batch, key):
-        with jax.ensure_compile_time_eval():
-            return pull(params, batch, key) * jnp.sin(np.ones(3, np.float32)).sum()
+    def bring_home(run):
+        run.params = jax.device_get(run.params)
 
     with pytest.raises(Exception, match="Disallowed host-to-device transfer"):
-        fit(loss_fn=sneaky, backend=backend)
+        fit(callback=bring_home, backend=backend)
+
+
+def test_a_loss_may_close_over_device_arrays_and_is_traced_once(backend):
+    target, guards = jnp.ones(2), []
+
+    def loss_fn(params, batch, key):
+        guards.append(jax.config.jax_transfer_guard_device_to_host)
+        return pull(params, target, key)
+
+    assert_close(fit(loss_fn=loss_fn, backend=backend).params["w"], np.full(2, 15 / 16))
+    assert guards == [None]
 
 
 def test_the_next_batch_is_made_before_the_step_is_awaited_and_none_is_wasted():

@@ -1,0 +1,172 @@
+import contextlib
+import re
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from nnjax import telemetry
+from nnjax.errors import TelemetryError, TransferError
+from nnjax.telemetry import _self_test, record
+from tests.helpers import ROOT, compilations, needs_telemetry
+
+pytestmark = pytest.mark.core
+
+
+def takes_the_fast_path(function, x):
+    frames = []
+    previous = sys.getprofile()
+    sys.setprofile(lambda frame, *_: frames.append(frame.f_code.co_name))
+    try:
+        function(x)
+    finally:
+        sys.setprofile(previous)
+    return "cache_miss" not in frames
+
+
+@needs_telemetry
+def test_scopes_nest_and_strictness_stays_with_its_scope(backend):
+    x = jnp.ones(())
+    with record() as outer:
+        float(x)
+        with record() as inner:
+            float(x)
+        with pytest.raises(TransferError), record(strict=True), record():
+            float(x)
+        float(x)
+    float(x)
+    assert (outer.readbacks, inner.readbacks, len(outer.refused)) == (3, 1, 1)
+
+
+@needs_telemetry
+@pytest.mark.parametrize("fails", [False, True])
+def test_jax_is_left_exactly_as_it_was(fails):
+    from nnjax.telemetry import _hooks
+
+    owners = [_hooks._Array, _hooks.pxla, _hooks.pxla.ExecuteReplicated, _hooks.pjit, _hooks._jax]
+    owners += [_hooks.xla_client, _hooks.dispatch.RuntimeTokenSet]
+
+    def state():
+        listeners = jax._src.monitoring.get_event_duration_listeners()
+        return [dict(vars(owner)) for owner in owners], dict(jax.config.values), listeners
+
+    warm, cold = jax.jit(lambda x: x + 1), jax.jit(lambda x: x + 2)
+    x = jax.device_put(np.ones(2, np.float32), jax.devices("cpu")[0])
+    warm(x)
+    telemetry.self_test()
+    before = state()
+    with compilations() as count:
+        with contextlib.suppress(KeyError), record(strict=True) as seen:
+            cold(warm(x))
+            assert state() != before
+            assert not takes_the_fast_path(warm, x)
+            if fails:
+                raise KeyError
+        cold(x)
+        assert count() == seen.compiles == 1
+    assert state() == before
+    assert takes_the_fast_path(warm, x)
+    assert takes_the_fast_path(cold, x)
+    assert memoryview(x).nbytes == 8
+    assert seen.live_after is not None
+
+
+@needs_telemetry
+def test_a_helper_thread_is_counted_but_not_refused(backend):
+    x = jnp.ones(())
+    with record(strict=True) as seen, ThreadPoolExecutor(1, "helper") as pool:
+        assert pool.submit(lambda: float(x)).result() == 1
+    assert [(event.thread, event.implicit) for event in seen.events] == [("helper_0", True)]
+
+
+@needs_telemetry
+def test_threads_with_scopes_of_their_own_keep_apart(backend):
+    x, together = jnp.ones(()), threading.Barrier(4, timeout=120)
+
+    def count(reads):
+        with record(strict=reads == 0) as seen:
+            together.wait()
+            for _ in range(reads):
+                float(x)
+            together.wait()
+        return seen.readbacks
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(count, [0, 1, 50, 200])) == [0, 1, 50, 200]
+
+
+@needs_telemetry
+@pytest.mark.parametrize("began", ["before", "inside"])
+def test_a_call_that_straddles_the_edge_of_a_scope_spoils_nothing(began):
+    x, tracing, go_on = np.ones(2, np.float32), threading.Event(), threading.Event()
+
+    @jax.jit
+    def slow(x):
+        tracing.set()
+        go_on.wait(120)
+        return -x
+
+    with ThreadPoolExecutor(1) as pool:
+        with record() if began == "inside" else contextlib.nullcontext():
+            call = pool.submit(slow, x)
+            tracing.wait(120)
+        with record() if began == "before" else contextlib.nullcontext():
+            go_on.set()
+            call.result()
+    slow(x)
+    assert takes_the_fast_path(slow, x)
+    with record() as seen:
+        slow(x)
+    assert seen.executions == 1
+
+
+@needs_telemetry
+@pytest.mark.parametrize(
+    ("hook", "unseen"),
+    [
+        ("watch_readbacks", "device_get"),
+        ("hide_the_buffer_protocol", "np.asarray"),
+        ("watch_uploads_and_copies", "device_put"),
+        ("watch_waits", "a wait"),
+        ("watch_compilations", "a recompile"),
+        ("watch_executions", "a host argument"),
+        ("leave_the_fast_path", "a host argument"),
+    ],
+)
+def test_a_hook_that_jax_bypasses_fails_the_self_test(monkeypatch, hook, unseen):
+    from nnjax.telemetry import _hooks
+
+    if hook == "hide_the_buffer_protocol" and jax.default_backend() != "cpu":
+        pytest.skip("Only a CPU array has the buffer protocol")
+    monkeypatch.setattr(_self_test, "_passed", False)
+    monkeypatch.setattr(_hooks._Hooks, hook, lambda self: None)
+    with pytest.raises(TelemetryError, match=f"cannot see into jax.*for {unseen} it"), record():
+        pytest.fail("a blind scope opened")
+
+
+@needs_telemetry
+def test_a_name_that_jax_has_moved_raises_and_leaves_no_hook_behind(monkeypatch):
+    from nnjax.telemetry import _hooks
+
+    value = vars(_hooks._Array)["_value"]
+    monkeypatch.setattr(_self_test, "_passed", False)
+    monkeypatch.delattr(_hooks.xla_client, "batched_block_until_ready")
+    with pytest.raises(TelemetryError, match="batched_block_until_ready"):
+        telemetry.self_test()
+    assert vars(_hooks._Array)["_value"] is value
+
+
+def test_an_old_jax_is_told_what_it_needs(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", min(jax.__version_info__, (0, 5, 0)))
+    with pytest.raises(TelemetryError, match=r"needs jax 0\.10"), record():
+        pytest.fail("a blind scope opened")
+
+
+def test_one_module_holds_the_private_names_of_jax():
+    private = re.compile(r"\bjax\._[a-z]|(from|import) jaxlib|\._(base_array|device_assignment)")
+    users = [p.name for p in (ROOT / "nnjax").rglob("*.py") if private.search(p.read_text("utf-8"))]
+    assert users == ["_hooks.py"]
