@@ -2,5 +2,6 @@
 
 from nnjax.models._config import from_config, to_config
 from nnjax.models._decoder import Decoder
+from nnjax.models._mlp import MLP
 
-__all__ = ["Decoder", "from_config", "to_config"]
+__all__ = ["MLP", "Decoder", "from_config", "to_config"]

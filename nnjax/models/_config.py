@@ -6,8 +6,9 @@ from typing import Any
 
 from nnjax.errors import InputError
 from nnjax.models._decoder import Decoder
+from nnjax.models._mlp import MLP
 
-_BUILT_IN: dict[str, type] = {"decoder": Decoder}
+_BUILT_IN: dict[str, type] = {"decoder": Decoder, "mlp": MLP}
 _CUSTOM = "custom:"
 
 

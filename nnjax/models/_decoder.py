@@ -67,7 +67,8 @@ class Decoder:
             "activation": "silu",
             "gated": True,
         }
-        return cls(**(style | {"bias": False, "tied_head": False} | fields))
+        style |= {"bias": False, "tied_head": False}
+        return cls(**(style | fields))
 
     def init(self, key: jax.Array) -> Params:
         """Fresh parameters. Every leaf under `blocks` is stacked over depth on axis 0."""

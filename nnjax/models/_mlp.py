@@ -1,0 +1,82 @@
+"""The multilayer perceptron: `nnjax.reference.Network` as a JAX model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from nnjax import ops
+from nnjax._checks import check_choice
+from nnjax._tree import Params
+from nnjax.layers import Linear
+from nnjax.ops._linear import PRECISIONS
+from nnjax.reference._arguments import check_rows, layer_activations
+
+_GATES = {"glu": jax.nn.sigmoid, "swiglu": jax.nn.silu}
+_ELEMENTWISE: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "identity": lambda x: x,
+    "relu": jax.nn.relu,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "silu": jax.nn.silu,
+}
+
+
+@dataclass(frozen=True)
+class MLP:
+    """Dense and gated layers from `sizes[0]` inputs to `sizes[-1]` outputs.
+
+    `activations` is a name for each layer, or one name for all but the last, which then has none:
+    `identity`, `relu`, `tanh`, `sigmoid`, `silu`, `gelu`, `softmax`, or the gated `glu`, `swiglu`.
+
+    >>> model = MLP((2, 8, 3), "swiglu")
+    >>> model.apply(model.init(jax.random.key(0)), jnp.ones((5, 2))).shape
+    (5, 3)
+    """
+
+    sizes: Sequence[int]
+    activations: str | Sequence[str] = "tanh"
+    precision: str = field(default="f32", kw_only=True, metadata={"stored": False})
+    implementation: str = field(default="auto", kw_only=True, metadata={"stored": False})
+
+    def __post_init__(self) -> None:
+        check_choice("precision", self.precision, PRECISIONS)
+        # One spelling, and a hashable one, so that equal models share their compiled programs.
+        activations = layer_activations(self.sizes, self.activations)
+        vars(self).update(sizes=tuple(map(int, self.sizes)), activations=activations)
+
+    def init(self, key: jax.Array) -> Params:
+        """`layer_N` holds a `kernel` and a `bias`; if it is gated, a `value` and a `gate` do."""
+        params = {}
+        for n, (name, linear, activation) in enumerate(self._layers):
+            value, gate = jax.random.split(jax.random.fold_in(key, n))
+            params[name] = linear.init(value)
+            if activation in _GATES:
+                params[name] = {"value": params[name], "gate": linear.init(gate)}
+        return params
+
+    def apply(self, params: Params, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array:
+        """Outputs [..., sizes[-1]] for rows [..., sizes[0]]."""
+        x = jnp.asarray(x)
+        check_rows(x.shape, self.sizes[0])
+        for name, linear, activation in self._layers:
+            if activation in _GATES:
+                value, gate = (linear.apply(params[name][part], x) for part in ("value", "gate"))
+                x = value * _GATES[activation](gate)
+            elif activation in _ELEMENTWISE:
+                x = _ELEMENTWISE[activation](linear.apply(params[name], x))
+            else:
+                op = ops.gelu if activation == "gelu" else ops.softmax
+                x = op(linear.apply(params[name], x), implementation=self.implementation)
+        return x
+
+    @property
+    def _layers(self) -> list[tuple[str, Linear, str]]:
+        how = self.precision, self.implementation
+        return [
+            (f"layer_{n}", Linear(*shape, True, None, *how), self.activations[n])
+            for n, shape in enumerate(pairwise(self.sizes))
+        ]
