@@ -20,7 +20,8 @@ def bench(
         Option(metavar="PATH", help="Text to train on.  [default: Python's reference]"),
     ] = None,
     case: Annotated[
-        list[str] | None, Option(metavar="NAME", help="step, loss, memory or bpe.  [default: all]")
+        list[str] | None,
+        Option(metavar="NAME", help="step, telemetry, loss, memory or bpe.  [default: all]"),
     ] = None,
     quick: Annotated[
         bool, Option("--quick", help="Only the step, beside two of PyTorch's five modes.")

@@ -31,10 +31,13 @@ def generate(
     """Continue a prompt with a trained model, and print the continuation."""
     started = time.perf_counter()
     from nnjax import decoding, formats
+    from nnjax.models import Decoder
     from nnjax.telemetry import Counts
 
     where, counts = start_backend(backend, host_devices=1), Counts()
     loaded = formats.load(model)
+    if not isinstance(loaded.model, Decoder):
+        raise CheckpointError(f"{model} is not a language model. Name one from `nnjax train`.")
     if loaded.tokenizer is None:
         raise CheckpointError(f"{model} has no tokenizer. Save it with nnjax.save(tokenizer=...).")
     seed = secrets.randbits(32) if seed is None else seed

@@ -1,20 +1,14 @@
-"""Writing to the terminal. A file's name or a model's output is text, never a control code."""
+"""Writing to the terminal."""
 
 import json
 import os
-import re
 import shlex
 import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """`text` with each control character but tab and newline spelled out, as in `\\x1b`."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+from nnjax._printable import printable
 
 
 def show(text: str, end: str = "\n") -> None:

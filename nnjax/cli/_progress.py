@@ -6,7 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from nnjax.cli._output import printable
+from nnjax._printable import printable
 from nnjax.training._job import Watcher
 
 _LOG_SECONDS = 2

@@ -12,9 +12,14 @@ from nnjax.errors import BackendError
 Form = Callable[..., jax.Array]
 
 
+def automatic(operation: str) -> str:
+    """The form that `auto` stands for. XLA's is the only fast one, on every backend."""
+    return "xla"
+
+
 def choose(operation: str, implementation: str, **forms: Form) -> Form:
     """The form that `implementation` names. One that does not exist raises; none stands in."""
-    name = "xla" if implementation == "auto" else implementation
+    name = automatic(operation) if implementation == "auto" else implementation
     if name not in forms:
         raise BackendError(
             f"{operation} has no implementation {implementation!r}. "

@@ -1,0 +1,79 @@
+"""The doctor's report."""
+
+import json
+import subprocess
+import sys
+from typing import Any
+
+from nnjax._backends import BACKENDS, REMEDIES
+from nnjax._checks import check_choice
+from nnjax._process import environment
+from nnjax.doctor import _machine
+
+_PATIENCE_SECONDS = 300
+
+
+def examine(backend: str = "auto") -> dict[str, Any]:
+    """Try every backend, and check the named one or the one that `auto` would choose."""
+    check_choice("backend", backend, ("auto", *BACKENDS))
+    backends = {name: _try(name) for name in BACKENDS}
+    usable = [name for name in (*BACKENDS[1:], "cpu") if backends[name]["status"] == "available"]
+    chosen = backend if backend != "auto" else usable[0] if usable else "cpu"
+
+    checked = _probe(chosen, "check") if chosen in usable else {"error": backends[chosen]["reason"]}
+    ops = checked.get("ops", [])
+    return {
+        "version": 1,
+        "ok": "error" not in checked and all(check["status"] == "ok" for check in ops),
+        "versions": _machine.versions(),
+        "backends": backends,
+        "backend": chosen,
+        "error": checked.get("error"),
+        "precision": checked.get("precision"),
+        "kernels": {check["op"]: check["kernel"] for check in ops},
+        "ops": ops,
+        "telemetry": checked.get("telemetry"),
+    }
+
+
+def _try(name: str) -> dict[str, Any]:
+    """`available`; `absent`; `no plugin`, for a GPU that is there; or `broken`."""
+    plugins, gpu = (
+        ([], None) if name == "cpu" else (_machine.plugins(name), _machine.hardware(name))
+    )
+    # A plugin may be installed under a name that is not known here, so a GPU is always tried.
+    found = _probe(name) if name == "cpu" or plugins or gpu else {}
+    if "devices" in found:
+        return {"status": "available", "devices": found["devices"], "plugins": plugins}
+    status, reason, remedy = "absent", "No such GPU and no plugin were found.", REMEDIES[name]
+    if name == "cpu":
+        status, reason = "broken", found["error"]
+        remedy = "Remove any broken GPU plugin, or reinstall jax and jaxlib."
+    elif plugins:
+        status, reason = "broken", f"{', '.join(plugins)} did not start: {found['error']}"
+        if not gpu:
+            remedy = "No such GPU was found either. Check its driver, or uninstall the plugin."
+        else:
+            remedy = f"Check the driver, and that the plugin fits jaxlib's version. {remedy}"
+    elif gpu:
+        status, reason = "no plugin", f"This machine has {gpu}, but JAX has no plugin for it."
+    return {"status": status, "reason": reason, "remedy": remedy, "plugins": plugins}
+
+
+def _probe(*arguments: str) -> dict[str, Any]:
+    try:
+        done = subprocess.run(
+            [sys.executable, "-m", "nnjax.doctor._probe", *arguments],
+            env=environment(XLA_PYTHON_CLIENT_PREALLOCATE="false"),
+            capture_output=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return {"error": f"it gave no answer in {_PATIENCE_SECONDS} seconds"}
+    answers = [line for line in done.stdout.splitlines() if line.startswith('{"')]
+    if done.returncode == 0 and answers:
+        return json.loads(answers[-1])
+    last_words = done.stderr.strip().rpartition("\n")[2]
+    return {"error": f"the process ended with status {done.returncode}. {last_words}".strip()}

@@ -1,0 +1,94 @@
+import json
+
+import jax
+import pytest
+
+from nnjax import ops
+from nnjax.doctor import _examine, _machine, _numerics
+from tests.helpers import run_nnjax
+
+
+def doctor(*arguments, **options):
+    return json.loads(run_nnjax("doctor", "--json", *arguments, **options).stdout)
+
+
+@pytest.mark.core
+def test_a_working_backend_passes(backend):
+    report = doctor("--backend", backend)
+    assert (report["ok"], report["backend"]) == (True, backend)
+    assert report["versions"]["jax"] == jax.__version__
+    assert report["backends"][backend]["status"] == "available"
+    assert all(0 < check["error"] < 1e-4 for check in report["ops"])
+    fast = {name for name in ops.__all__ if "implementation" in getattr(ops, name).__annotations__}
+    assert report["kernels"].keys() == fast
+    if jax.__version_info__ < (0, 10):
+        assert "needs jax 0.10" in report["telemetry"]["reason"]
+    elif backend != "metal":
+        assert report["telemetry"]["status"] == "ok"
+    assert f'make test ARGS="--backend {backend}"' in report["verify"]
+
+
+def test_the_page_for_people():
+    page = run_nnjax("doctor", "--backend", "cpu").stdout
+    assert all(part in page for part in ("cpu    available", "attention", "self-test", "make test"))
+
+
+@pytest.fixture
+def no_gpu():
+    if any(_machine.plugins(name) or _machine.hardware(name) for name in ("cuda", "rocm", "metal")):
+        pytest.skip("This machine has a real GPU or plugin")
+
+
+def test_a_named_backend_that_is_absent_fails_with_its_install_command(no_gpu):
+    report = doctor("--backend", "rocm", status=1)
+    assert (report["ok"], report["backend"], report["ops"]) == (False, "rocm", [])
+    assert 'pip install ".[rocm]"' in report["backends"]["rocm"]["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "cpu"),
+    [
+        ("raise OSError('libcudnn.so.9 is missing')", "libcudnn.so.9 is missing", "available"),
+        ("import os; os._exit(70)", "ended with status 70", "broken"),
+    ],
+)
+def test_a_broken_plugin_is_named_with_its_fault(no_gpu, tmp_path, fault, reason, cpu):
+    files = {
+        "jax_cuda13_plugin-1.0.dist-info/METADATA": "Name: jax_cuda13_plugin\nVersion: 1.0\n",
+        "jax_plugins/xla_cuda13/__init__.py": f"def initialize():\n    {fault}\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    report = doctor(cwd=tmp_path, status=int(cpu == "broken"))  # `-m` puts the folder on the path
+    cuda = report["backends"]["cuda"]
+    assert (cuda["status"], report["backends"]["cpu"]["status"]) == ("broken", cpu)
+    assert cuda["reason"].startswith("jax-cuda13-plugin 1.0 did not start")
+    assert reason in cuda["reason"]
+
+
+def test_a_gpu_without_its_plugin_is_noticed(no_gpu, tmp_path, monkeypatch):
+    for name, vendor, kind in (("gpu", "0x10de", "0x030200"), ("audio", "0x1002", "0x040300")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "vendor").write_text(vendor + "\n")
+        (tmp_path / name / "class").write_text(kind + "\n")
+    monkeypatch.setattr(_machine, "_PCI", tmp_path)
+    cuda = _examine._try("cuda")
+    assert (cuda["status"], _examine._try("rocm")["status"]) == ("no plugin", "absent")
+    assert "an NVIDIA GPU" in cuda["reason"]
+    assert ".[cuda]" in cuda["remedy"]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda x: ops.gelu(x, approximate=True),
+        lambda x: jax.lax.stop_gradient(ops.gelu(x)),
+        lambda x: x * float("nan"),
+        lambda x: x.no_such_operation,
+    ],
+    ids=["value", "gradient", "nan", "error"],
+)
+def test_the_numerical_check_can_fail(monkeypatch, wrong):
+    monkeypatch.setattr(_numerics, "_CASES", {"gelu": (wrong, *_numerics._CASES["gelu"][1:])})
+    assert [check.status for check in _numerics.check_ops()] == ["failed"]
