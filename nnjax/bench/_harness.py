@@ -1,7 +1,6 @@
 """Timing contestants side by side, and the rows that report them."""
 
 import importlib.metadata
-import os
 import platform
 import re
 import statistics
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import nnjax
+from nnjax._process import environment
 from nnjax.errors import NnjaxError
 
 _TURN_SECONDS = 0.4
@@ -85,11 +85,7 @@ class Process:
 
 def run_module(module: str, arguments: Sequence[object]) -> Process:
     """Run `python -m module` from this copy of nnjax, with no compilation cache."""
-    root = str(Path(nnjax.__file__).parent.parent)
-    env = os.environ | {
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")])),
-    }
+    env = environment(JAX_ENABLE_COMPILATION_CACHE="false")
     command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", module, *map(str, arguments)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -111,3 +107,8 @@ def machine() -> dict[str, Any]:
         with suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     return facts
+
+
+def skip(case: str, subject: str, backend: str, reason: str) -> Row:
+    """The row of a contestant that cannot run here."""
+    return Row(case, subject, backend, "skipped", note=reason.strip().partition("\n")[0])

@@ -1,0 +1,81 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import nnjax
+from nnjax._tree import named_leaves
+from nnjax.bench._harness import run_module
+from nnjax.data import random_windows
+from nnjax.errors import NnjaxError
+from nnjax.training._recipe import PRESETS
+from nnjax.training._sizing import estimate
+from tests.helpers import assert_close, random_tokens, run_nnjax
+
+
+def test_the_peer_trains_the_same_model_in_the_same_way():
+    torch = pytest.importorskip("torch")
+    from nnjax.bench import _torch_gpt
+
+    def their_name(name, layer):
+        """blocks/attention/qkv/kernel is blocks.0.qkv.weight; tokens/embedding, tokens.weight."""
+        parts = name.split("/")
+        return (
+            f"blocks.{layer}.{parts[-2]}.weight" if parts[0] == "blocks" else parts[0] + ".weight"
+        )
+
+    def their_weights(params):
+        return {
+            their_name(name, layer): np.array(leaf.T if name.endswith("kernel") else leaf)
+            for name, leaves in named_leaves(params).items()
+            for layer, leaf in enumerate(leaves if name.startswith("blocks") else [leaves])
+        }
+
+    recipe, peer = PRESETS["nanogpt-cpu"], _torch_gpt.GPT(65)
+    model = recipe.model(65)
+    params = jax.jit(model.init)(jax.random.key(0))
+    start = their_weights(params)
+    assert_close(
+        {k: w.std().item() for k, w in peer.state_dict().items()}, jax.tree.map(np.std, start), 1e-3
+    )
+    peer.load_state_dict(jax.tree.map(torch.tensor, start))
+    windows = random_windows(random_tokens(999, vocab=65) ** 2 % 65, batch=12, context=64)
+    step = _torch_gpt.make_step(peer, "cpu", "fused")
+    losses = [step(number, windows(number)) for number in range(12)]
+
+    options = {"steps": 12, "clip_norm": recipe.clip_norm, "log_every": 1, "backend": "cpu"}
+    loss_fn = nnjax.losses.next_token_loss(model)
+    run = nnjax.fit(loss_fn, params, recipe.make_optimizer(), windows, **options)
+    assert losses[-1] < losses[0] - 0.3
+    assert_close([row["loss"] for row in run.history], losses, 1e-5)
+    assert (recipe.batch, recipe.steps) == (_torch_gpt.BATCH, _torch_gpt.STEPS)
+
+
+def test_presets_have_their_published_sizes():
+    sizes = {"nanogpt-cpu": (65, 804_096), "gpt2": (50_257, 124_439_808)}
+    for name, (vocab, parameters) in sizes.items():
+        assert estimate(PRESETS[name], PRESETS[name].model(vocab)).parameters == parameters
+
+
+def test_quick_reports_each_contestant_beside_the_first():
+    done = run_nnjax("bench", "train", "--quick", "--format", "ndjson", "--backend", "cpu")
+    rows = {row["subject"]: row for row in map(json.loads, done.stdout.splitlines())}
+    assert rows.keys() == {"nnjax f32", "nnjax bf16", "torch eager", "torch fused"}
+    first = next(iter(rows.values()))
+    for subject, row in rows.items():
+        if row["status"] == "ok":
+            assert row["speedup"] == pytest.approx(row["value"] / first["value"])
+        else:
+            assert subject.startswith("torch")
+            assert "not installed" in row["note"]
+
+
+def test_a_process_is_measured_apart_from_its_parent(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hog.py").write_text("import sys; print(len(b'x' * int(sys.argv[1])))")
+    small, large = run_module("hog", [1]), run_module("hog", [200_000_000])
+    assert large.output == "200000000"
+    assert small.peak_bytes < 100e6 < 200e6 < large.peak_bytes < 300e6
+    with pytest.raises(NnjaxError, match="ValueError"):
+        run_module("hog", ["many"])

@@ -1,0 +1,50 @@
+"""Whole runs at their real size. `make acceptance` runs them; speed is `nnjax bench`'s job."""
+
+import json
+
+import pytest
+
+from tests.helpers import run_nnjax, shakespeare
+
+pytestmark = pytest.mark.acceptance
+
+
+def train(folder, *arguments):
+    return json.loads(run_nnjax("train", *arguments, "--out", folder, "--json").stdout)
+
+
+@pytest.mark.parametrize(
+    ("preset", "precision", "low", "high"),
+    [
+        ("quick", "f32", 1.7, 1.88),
+        ("quick", "bf16", 1.7, 1.88),
+        ("nanogpt-cpu", "f32", 1.85, 1.91),
+        ("nanogpt-cpu", "bf16", 1.85, 1.91),
+    ],
+)
+def test_a_preset_reaches_its_loss(backend, tmp_path, preset, precision, low, high):
+    flags = ("--preset", preset, "--precision", precision, "--backend", backend)
+    assert low < train(tmp_path, shakespeare(), *flags)["val_loss"] <= high
+
+
+def test_small_writes_better_text(backend, tmp_path):
+    report = train(tmp_path, shakespeare(), "--preset", "small", "--backend", backend)
+    assert report["val_bits_per_character"] < 2.2
+
+
+def test_quick_learns_the_built_in_text(backend, tmp_path):
+    assert train(tmp_path, "--backend", backend)["val_loss"] < 1.8
+
+
+def test_gpt2_takes_a_step(backend, tmp_path):
+    flags = ("--batch", 1, "--accumulate", 2, "--steps", 2, "--val-fraction", 0.01)
+    report = train(tmp_path, "--preset", "gpt2", *flags, "--backend", backend)
+    assert report["parameters"] > 85e6  # the text is too short to fill the vocabulary
+    assert report["val_loss"] < 10
+
+
+def test_a_gigabyte_of_text_trains_in_two_of_memory():
+    done = run_nnjax("bench", "train", "--case", "memory", "--format", "ndjson", "--backend", "cpu")
+    row = json.loads(done.stdout)
+    assert row["unit"] == "MB"
+    assert row["value"] < 2000
