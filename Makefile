@@ -1,0 +1,36 @@
+# Each target sets up the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: run test lint acceptance bench
+
+run: $(VENV)/.installed
+	$(BIN)/nnjax train $(ARGS)
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+
+lint: $(VENV)/.installed-test $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+acceptance: $(VENV)/.installed-test
+	$(BIN)/pytest -m acceptance -v -rs $(ARGS)
+
+bench: $(VENV)/.installed-peers
+	$(BIN)/nnjax bench $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nnjax needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@ $(VENV)/.installed
