@@ -229,8 +229,7 @@ class _Trainer:
             weights, steps = jax.random.split(jax.random.key(seed))
             return self.model.init(weights), steps
 
-        # This program runs once, and for a small model optimizing it takes longer than that.
-        options = {"xla_backend_optimization_level": 0} if self.small else None
+        options = _sizing.hasty_compilation() if self.small else None
         with runtime.batch(self.backend, devices=1, counts=self.counts) as boundary:
             seed = boundary.put(np.uint32(self.job.recipe.seed))
             return jax.jit(initialize, compiler_options=options)(seed)
