@@ -226,8 +226,8 @@ class _Trainer:
 
     def _initialize(self) -> tuple[Params, jax.Array]:
         def initialize(seed: jax.Array) -> tuple[Params, jax.Array]:
-            weights, steps = jax.random.split(jax.random.key(seed))
-            return self.model.init(weights), steps
+            # A program that calls model.init(jax.random.key(seed)) starts from the same weights.
+            return self.model.init(jax.random.key(seed)), jax.random.key(~seed)
 
         options = _sizing.hasty_compilation() if self.small else None
         with runtime.batch(self.backend, devices=1, counts=self.counts) as boundary:
