@@ -330,9 +330,10 @@ class _Lowering(NamedTuple):
         labels = info.safe_arg_names(len(shardings))
         arguments = {}
         for index, (aval, sharding) in enumerate(zip(self.jaxpr.in_avals, shardings, strict=True)):
-            weak = getattr(aval, "weak_type", False)
-            dtype = f"weak {aval.dtype} (a Python number)" if weak else str(aval.dtype)
-            argument = Argument(str(list(aval.shape)), dtype, _placement(sharding))
+            shape, dtype = getattr(aval, "shape", ()), getattr(aval, "dtype", aval)  # or a token
+            if getattr(aval, "weak_type", False):
+                dtype = f"weak {dtype} (a Python number)"
+            argument = Argument(str(list(shape)), str(dtype), _placement(sharding))
             arguments[labels[index] or f"argument {index}"] = argument
         return Signature((self.name, info.func_src_info), arguments)
 

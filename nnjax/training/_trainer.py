@@ -80,7 +80,7 @@ def _read_text(job: Job, watcher: Watcher) -> Dataset:
     more = f" and {len(job.texts) - 1} more" if len(job.texts) > 1 else ""
     size = data.tokenizer.vocab_size
     watcher.say(
-        f"text     {source}{more}: {len(data.train):,} tokens to train on, "
+        f"text     {source}{more}\ntokens   {len(data.train):,} to train on, "
         f"{len(data.held_out):,} held out; {job.recipe.tokenizer}, vocabulary {size:,}"
     )
     if job.recipe.tokenizer == "bpe" and size < job.recipe.vocab:
@@ -121,10 +121,10 @@ class _Trainer:
         windows = random_windows(data.held_out, batch=self.rows, context=recipe.context)(0)
         self.probe = {"tokens": windows, "mask": np.ones(windows.shape, bool)}
 
-        watcher.say(f"backend  {self.backend}")
+        watcher.say(f"backend  {self.backend}; {precision} products")
         watcher.say(
             f"model    {recipe.style}, depth {recipe.depth}, width {recipe.width}, "
-            f"context {recipe.context}: {self.cost.parameters:,} parameters, {precision} products"
+            f"context {recipe.context}: {self.cost.parameters:,} parameters"
         )
         if self.backend.name == "cpu" and self.cost.step_flops > 1e13:
             watcher.say(

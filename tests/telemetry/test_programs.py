@@ -72,6 +72,18 @@ def test_warm_eager_and_precompiled_executions_all_count(backend):
     assert (seen.compiles, seen.allocations, seen.allocated_bytes) == (0, 12, 12 * 12)
 
 
+def test_arguments_that_are_not_plain_arrays(backend):
+    token, key, ref = jax.lax.create_token(), jax.random.key(0), jax.new_ref(jnp.zeros(2))
+
+    def bump(token, key, ref):
+        ref[...] += 1
+        return token, jax.random.fold_in(key, 1)
+
+    with record() as seen:
+        jax.jit(bump, donate_argnums=1)(token, key, ref)
+    assert (seen.compiles, seen.executions, ref[...].tolist()) == (1, 1, [1, 1])
+
+
 def only_program(function, *arguments):
     with record() as seen:
         jax.jit(function)(*arguments)
