@@ -91,7 +91,9 @@ def find_backend(name: str) -> Backend:
                 return Backend("cpu", devices, next(iter(faults.values()), "no GPU backend found"))
             return Backend(candidate, devices)
 
-    reason = next(iter(faults.values()), "JAX has no plugin for it, or the plugin found no device")
+    reason = next(
+        iter(faults.values()), "JAX has no working plugin for it; `nnjax doctor` says why"
+    )
     if platforms := jax.config.values["jax_platforms"]:
         reason += f" (JAX_PLATFORMS is {platforms!r})"
     raise BackendError(

@@ -31,6 +31,11 @@ class _Instruction(NamedTuple):
         """The function that a custom call runs."""
         return "".join(re.findall(r'custom_call_target="(.*?)"', self.rest)[:1])
 
+    @property
+    def multiplies(self) -> bool:
+        library = re.match(r"__(cublas|onednn)\$(gemm|(lt\$)?matmul)", self.target)
+        return self.opcode == "dot" or library is not None
+
 
 class Program:
     """A compiled program, as one device runs it.
@@ -58,19 +63,18 @@ class Program:
     @property
     def gemms(self) -> int:
         """The kernels that hold a matrix product."""
-        return sum(map(self._multiplies, self._kernels))
+        return len(self._gemms)
 
     @property
     def vendor_gemms(self) -> int:
         """The products that go to cuBLAS, rocBLAS, oneDNN, XNNPACK or YNNPACK."""
-        return sum(self._multiplies(k) for k in self._kernels if _VENDOR.search(k.rest))
+        return sum(any(_VENDOR.search(part.rest) for part in parts) for parts in self._gemms)
 
     @property
     def custom_kernels(self) -> dict[str, int]:
         """Other calls out of XLA, by their target: Pallas, cuDNN, LAPACK, FFI, host callbacks."""
-        return dict(
-            Counter(k.target for k in self._kernels if k.target and not self._multiplies(k))
-        )
+        parts = (part for kernel in self._kernels for part in self._parts(kernel))
+        return dict(Counter(part.target for part in parts if part.target and not part.multiplies))
 
     @property
     def temporary_bytes(self) -> int:
@@ -105,9 +109,13 @@ class Program:
 
         return list(walk("ENTRY"))
 
-    def _multiplies(self, instruction: _Instruction) -> bool:
-        if instruction.opcode == "fusion":
-            fused = (i for callee in instruction.callees for i in self._computations[callee])
-            return any(map(self._multiplies, fused))
-        library = re.match(r"__(cublas|onednn)\$(gemm|(lt\$)?matmul)", instruction.target)
-        return instruction.opcode == "dot" or library is not None
+    def _parts(self, kernel: _Instruction) -> list[_Instruction]:
+        """A kernel, and whatever is fused into it. On a GPU that may be a library's call."""
+        callees = kernel.callees if kernel.opcode.startswith("fusion") else []
+        fused = (i for callee in callees for i in self._computations[callee])
+        return [kernel, *(part for instruction in fused for part in self._parts(instruction))]
+
+    @cached_property
+    def _gemms(self) -> list[list[_Instruction]]:
+        kernels = map(self._parts, self._kernels)
+        return [parts for parts in kernels if any(part.multiplies for part in parts)]

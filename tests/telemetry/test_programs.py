@@ -119,12 +119,18 @@ GPU_PROGRAM = """HloModule jit_f, is_scheduled=true
   ROOT %f = f32[8,8]{1,0} fusion(%b), kind=kCustom, calls=%gemm, backend_config={"kind":"__triton"}
 }
 
+%sliced (c: f32[8,8]) -> f32[8,8] {
+  %c = f32[8,8]{1,0} parameter(0)
+  ROOT %m = f32[8,8]{1,0} custom-call(%c, %c), custom_call_target="__cublas$gemm"
+}
+
 ENTRY %main (x: f32[8,8], i: s32[]) -> f32[8,8] {
   %x = f32[8,8]{1,0} parameter(0)
   %i = s32[] parameter(1)
   %c = (f32[8,8]{1,0}, s8[64]{0}) custom-call(%x, %x), custom_call_target="__cublas$lt$matmul"
   %y = f32[8,8]{1,0} get-tuple-element(%c), index=0
-  %p = f32[8,8]{1,0} custom-call(%y), custom_call_target="mosaic_gpu_v2"
+  %z = f32[8,8]{1,0} fusion(%y), kind=kCustom, calls=%sliced
+  %p = f32[8,8]{1,0} custom-call(%z), custom_call_target="mosaic_gpu_v2"
   %s = f32[8,8]{1,0} all-reduce-start(%p), to_apply=%add
   %d = f32[8,8]{1,0} all-reduce-done(%s)
   ROOT %r = f32[8,8]{1,0} conditional(%i, %d, %d), branch_computations={%branch, %branch}
@@ -135,7 +141,7 @@ ENTRY %main (x: f32[8,8], i: s32[]) -> f32[8,8] {
 def test_the_calls_in_a_program_for_a_gpu_are_told_apart():
     module = SimpleNamespace(to_string=lambda: GPU_PROGRAM)
     program = Program("f", SimpleNamespace(hlo_modules=lambda: [module]))
-    assert (program.kernels, program.gemms, program.vendor_gemms) == (5, 3, 1)
+    assert (program.kernels, program.gemms, program.vendor_gemms) == (6, 4, 2)
     assert program.custom_kernels == {"mosaic_gpu_v2": 1}
 
 
