@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from nnjax._backends import BACKENDS, REMEDIES
 from nnjax._checks import check_choice, check_int
@@ -47,7 +47,8 @@ class Backend:
 
     def _sharding(self, spec: PartitionSpec) -> Sharding:
         if len(self.devices) == 1:
-            return SingleDeviceSharding(self.devices[0])
+            newer = getattr(jax.sharding, "make_single_device_sharding", None)  # jax 0.12's name
+            return (newer or jax.sharding.SingleDeviceSharding)(self.devices[0])
         return NamedSharding(Mesh(np.array(self.devices), ("batch",)), spec)
 
 

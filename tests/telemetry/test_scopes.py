@@ -103,6 +103,7 @@ def test_threads_with_scopes_of_their_own_keep_apart(backend):
 @pytest.mark.parametrize("began", ["before", "inside"])
 def test_a_call_that_straddles_the_edge_of_a_scope_spoils_nothing(began):
     x, tracing, go_on = np.ones(2, np.float32), threading.Event(), threading.Event()
+    telemetry.self_test()  # the first use adds to jit's cache key, which would hide a spoiled entry
 
     @jax.jit
     def slow(x):
