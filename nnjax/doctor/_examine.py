@@ -63,7 +63,7 @@ def _try(name: str) -> dict[str, Any]:
 def _probe(*arguments: str) -> dict[str, Any]:
     try:
         done = subprocess.run(
-            [sys.executable, "-m", "nnjax.doctor._probe", *arguments],
+            [sys.executable, "-P", "-m", "nnjax.doctor._probe", *arguments],
             env=environment(XLA_PYTHON_CLIENT_PREALLOCATE="false"),
             capture_output=True,
             errors="replace",

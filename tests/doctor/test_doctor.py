@@ -1,11 +1,12 @@
 import json
+import os
 
 import jax
 import pytest
 
 from nnjax import ops
 from nnjax.doctor import _examine, _machine, _numerics
-from tests.helpers import run_nnjax
+from tests.helpers import ROOT, run_nnjax
 
 
 def doctor(*arguments, **options):
@@ -60,7 +61,8 @@ def test_a_broken_plugin_is_named_with_its_fault(no_gpu, tmp_path, fault, reason
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
-    report = doctor(cwd=tmp_path, status=int(cpu == "broken"))  # `-m` puts the folder on the path
+    path = os.pathsep.join(map(str, (ROOT, tmp_path)))
+    report = doctor(env={"PYTHONPATH": path}, status=int(cpu == "broken"))
     cuda = report["backends"]["cuda"]
     assert (cuda["status"], report["backends"]["cpu"]["status"]) == ("broken", cpu)
     assert cuda["reason"].startswith("jax-cuda13-plugin 1.0 did not start")
