@@ -37,7 +37,7 @@ def test_quick_learns_the_built_in_text(backend, tmp_path):
 
 
 def test_gpt2_takes_a_step(backend, tmp_path):
-    flags = ("--batch", 1, "--accumulate", 2, "--steps", 2, "--val-fraction", 0.01)
+    flags = ("--batch", 1, "--accumulate", 2, "--steps", 2, "--val-fraction", 0.02)
     report = train(tmp_path, "--preset", "gpt2", *flags, "--backend", backend)
     assert report["parameters"] > 85e6  # the text is too short to fill the vocabulary
     assert report["val_loss"] < 10
