@@ -42,6 +42,11 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def parameter_shapes(model: Any) -> Tree:
+    """The shapes and dtypes of a model's parameters, found without computing them."""
+    return jax.eval_shape(lambda: model.init(jax.random.key(0)))
+
+
 def restore(template: Tree, source: Tree, what: str, *, any_float: bool = False) -> Tree:
     """Arrange the leaves of `source` in the structure of `template`, checking each by name.
 

@@ -18,10 +18,9 @@ from numpy.typing import ArrayLike
 from nnjax import losses, runtime, training
 from nnjax._ids import check_ids
 from nnjax._tree import Params, restore
-from nnjax.errors import NonFiniteError
 from nnjax.models import MLP
 from nnjax.reference import Network
-from nnjax.reference._arguments import batches, check_training
+from nnjax.reference._arguments import batches, check_loss, check_training
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
 
@@ -65,8 +64,7 @@ def step(
         arguments = network.params, network.velocity, batch, float(rate), float(momentum)
         result = boundary.fetch(_step(_loss_fn(network), *boundary.put(arguments)))
     loss, params, velocity = result.value
-    if not np.isfinite(loss):
-        raise NonFiniteError("The loss is not finite. Lower the rate; check the data for NaN.")
+    check_loss(loss)
     network.params, network.velocity = _widen((params, velocity))
     return float(loss)
 

@@ -4,7 +4,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from nnjax.bench._harness import Row, seconds
+from nnjax.bench._harness import Row, seconds, skip
 from nnjax.data import BPETokenizer
 
 _CHARACTERS, _VOCAB = 10**7, 256 + 4000
@@ -19,7 +19,7 @@ def run() -> Iterator[Row]:
     try:
         from tokenizers import ByteLevelBPETokenizer
     except ImportError:
-        yield Row("bpe", "tokenizers", "cpu", "skipped", note="tokenizers is not installed")
+        yield skip("bpe", "tokenizers", "cpu", "tokenizers is not installed")
         return
     peer, lines = ByteLevelBPETokenizer(), text.splitlines(keepends=True)
     theirs = seconds(lambda: peer.train_from_iterator(lines, _VOCAB, show_progress=False))

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnjax._tree import Tree, named_leaves, restore
+from nnjax._tree import Tree, named_leaves, parameter_shapes, restore
 from nnjax.data import Tokenizer
 from nnjax.errors import CheckpointError, InputError, NnjaxError
 from nnjax.formats import _folder, _tokenizers, _trees
@@ -159,7 +159,7 @@ def _load(folder: Path, manifest: dict[str, Any], model_class: type | None) -> L
 
 def _check_weights(model: Any, params: Tree, arrays: dict[str, Any], what: str) -> Tree:
     """`params` in the model's own structure, if each leaf has its shape and is finite."""
-    template = jax.eval_shape(lambda: model.init(jax.random.key(0)))
+    template = parameter_shapes(model)
     params = restore(template, params, what, any_float=True)
     for name, array in arrays.items():
         floating = jax.dtypes.issubdtype(getattr(array, "dtype", float), np.floating)

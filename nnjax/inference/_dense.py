@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nnjax import bridge, formats, runtime
-from nnjax._tree import Params, restore
+from nnjax._tree import Params, parameter_shapes, restore
 from nnjax.errors import InputError
 from nnjax.models import MLP
 from nnjax.reference import Network
@@ -64,7 +64,7 @@ def _open(source: Source) -> tuple[MLP, Params]:
         case Network():
             return bridge.to_jax(source)
         case formats.Loaded(MLP() as model, params) | (MLP() as model, params):
-            template = jax.eval_shape(lambda: model.init(jax.random.key(0)))
+            template = parameter_shapes(model)
             return model, restore(template, params, "The weights do not fit", any_float=True)
     found = source.model if isinstance(source, formats.Loaded) else source
     raise InputError(

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnjax._checks import check_choice, check_int, check_number
-from nnjax.errors import InputError
+from nnjax.errors import InputError, NonFiniteError
 from nnjax.reference._activations import gelu, identity, relu, sigmoid, silu, softmax, tanh
 from nnjax.reference._dense import glu, swiglu
 from nnjax.reference._losses import binary_cross_entropy, cross_entropy, squared_error
@@ -54,6 +54,12 @@ def check_training(last_activation: str, loss: str, rate: float = 1, momentum: f
             f"{loss} takes logits and squashes them itself, so the last activation must be "
             f"identity, not {last_activation}."
         )
+
+
+def check_loss(loss: float) -> None:
+    """Stop before a step would spoil the parameters."""
+    if not np.isfinite(loss):
+        raise NonFiniteError("The loss is not finite. Lower the rate; check the data for NaN.")
 
 
 def batches(x: ArrayLike, y: ArrayLike, size: int | None, seed: int) -> Callable[[int], Any]:

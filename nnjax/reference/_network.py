@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnjax._checks import check_choice, check_int
-from nnjax.errors import NonFiniteError
 from nnjax.reference._arguments import (
     ACTIVATIONS,
     GATES,
     LOSSES,
     batches,
+    check_loss,
     check_rows,
     check_training,
     layer_activations,
@@ -85,8 +85,7 @@ class Network:
         """Move down the gradient, smoothed by `momentum`. Returns the loss before the move."""
         check_training(self.activations[-1], self.loss, rate, momentum)
         loss, grads = self.gradients(x, y)
-        if not np.isfinite(loss):
-            raise NonFiniteError("The loss is not finite. Lower the rate; check the data for NaN.")
+        check_loss(loss)
         self.velocity = _each_array(lambda v, grad: momentum * v + grad, self.velocity, grads)
         self.params = _each_array(lambda p, v: p - rate * v, self.params, self.velocity)
         return loss

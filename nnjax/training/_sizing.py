@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from nnjax._tree import Tree
+from nnjax._tree import Tree, parameter_shapes
 from nnjax.errors import InputError
 from nnjax.models import Decoder
 from nnjax.runtime import Backend
@@ -31,7 +31,7 @@ class Cost:
 
 def estimate(recipe: Recipe, model: Decoder) -> Cost:
     """Count the parameters; a step takes 6 operations per parameter and token, plus attention."""
-    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0)))
+    shapes = parameter_shapes(model)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     per_token = 6 * parameters + 12 * model.depth * model.context * model.width
     return Cost(shapes, parameters, per_token * recipe.tokens_per_step)
