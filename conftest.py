@@ -1,6 +1,7 @@
 """Settings for the tests and the docstring examples."""
 
 import os
+from pathlib import Path
 
 import jax
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,7 @@ pytest_plugins = ["nnjax.testing"]
 # Test workers and the commands that they start share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # the peers' models are random, and made here
+os.environ["NNJAX_KERNEL_TIMINGS"] = str(Path(__file__).with_name("no-timings.json"))  # not yours
 jax.config.update("jax_num_cpu_devices", 2)
 
 settings.register_profile(

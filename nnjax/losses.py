@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from nnjax import ops
 from nnjax._tree import Params
 from nnjax.errors import InputError
+from nnjax.ops._choice import narrow
 from nnjax.ops._common import widen
 
 __all__ = ["binary_cross_entropy", "cross_entropy", "next_token_loss", "squared_error"]
@@ -70,8 +71,10 @@ def next_token_loss(model: Any) -> Callable[..., tuple[jax.Array, dict[str, jax.
 
     A batch is windows [batch, time + 1] of token ids, or a dict of such `tokens` and a `mask`
     of the same shape that is True at the tokens to be predicted. The metric `weight` counts
-    them, so accumulated micro-batches add up to the joined batch.
+    them, so accumulated micro-batches add up to the joined batch. The loss uses the model's
+    `implementation`, if it has one.
     """
+    form = narrow("cross_entropy", getattr(model, "implementation", "auto"))
 
     def loss_fn(
         params: Params, batch: Any, key: jax.Array | None = None
@@ -79,7 +82,8 @@ def next_token_loss(model: Any) -> Callable[..., tuple[jax.Array, dict[str, jax.
         batch = batch if isinstance(batch, dict) else {"tokens": batch}
         inputs, labels = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
         mask = batch["mask"][:, 1:] if "mask" in batch else None
-        loss = cross_entropy(model.apply(params, inputs, key=key), labels, mask=mask)
+        logits = model.apply(params, inputs, key=key)
+        loss = cross_entropy(logits, labels, mask=mask, implementation=form)
         return loss, {"weight": jnp.asarray(labels.size) if mask is None else jnp.sum(mask != 0)}
 
     return loss_fn

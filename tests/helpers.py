@@ -103,3 +103,18 @@ def network_and_data(loss):
     network = Network([4, *[6] * (len(activations) - 1), 3], activations, loss=loss)
     y = random_tokens(8, vocab=3) if loss == "cross_entropy" else np.abs(np.sin(normal(8, 3)))
     return network, normal(8, 4), y
+
+
+H100, MI300X = "NVIDIA H100 80GB HBM3", "gfx942"
+
+
+def pretend(kind):
+    """A context in which JAX traces and lowers for a GPU that need not be here."""
+    device = jax.sharding.AbstractDevice(kind, 132, "gpu")
+    mesh = jax.sharding.AbstractMesh((1,), ("only",), abstract_device=device)
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+needs_kernels = pytest.mark.skipif(
+    jax.__version_info__ < (0, 10), reason="The kernels need jax 0.10 or newer"
+)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from nnjax.bench._harness import run_module
 from tests.helpers import run_nnjax, shakespeare
 
 pytestmark = pytest.mark.acceptance
@@ -48,3 +49,26 @@ def test_a_gigabyte_of_text_trains_in_two_of_memory():
     row = json.loads(done.stdout)
     assert row["unit"] == "MB"
     assert row["value"] < 2000
+
+
+def test_every_kernel_passes_every_case_in_every_dtype(backend, tmp_path):
+    flags = ("--backend", backend, "--minutes", 30, "--format", "ndjson")
+    rows = list(
+        map(json.loads, run_nnjax("bench", "kernels", *flags, cwd=tmp_path).stdout.splitlines())
+    )
+    assert not [row for row in rows if row["note"] == "out of time"]
+    assert sum(row["status"] == "ok" and ":" in row["subject"] for row in rows) > 50
+
+
+def test_16384_tokens_of_attention_fit_in_two_gigabytes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    (tmp_path / "long.py").write_text(
+        "import jax, nnjax\n"
+        "qkv = jax.random.normal(jax.random.key(0), (3, 1, 16384, 8, 64))\n"
+        "loss = lambda qkv: nnjax.ops.attention(*qkv, causal=True).sum()\n"
+        "print(jax.numpy.isfinite(jax.jit(jax.grad(loss))(qkv)).all())"
+    )
+    done = run_module("long", [])
+    assert done.output == "True"
+    assert done.peak_bytes < 2e9

@@ -17,7 +17,6 @@ import nnjax
 from nnjax._process import environment
 from nnjax.errors import NnjaxError
 
-_TURN_SECONDS = 0.4
 # A child's peak memory starts from its parent's, so the measured process gets a small parent.
 _LAUNCHER = """
 import resource, subprocess, sys, time
@@ -35,12 +34,14 @@ class Row:
     case: str
     subject: str
     backend: str
-    status: str = "ok"  # or "skipped", with the reason in `note`
+    status: str = "ok"  # or "skipped" or "failed", with the reason in `note`
     value: float | None = None
     unit: str = ""
     spread: float | None = None  # the interquartile range
     compile_seconds: float | None = None
     speedup: float | None = None  # this row's time over that of its case's first row
+    share: float | None = None  # of the ceiling that was measured in the same run
+    error: float | None = None  # relative to the largest entry
     val_loss: float | None = None
     note: str = ""
 
@@ -53,13 +54,15 @@ class Timing:
     spread: float
 
 
-def race(contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
+def race(
+    contestants: Mapping[str, Callable[[], object]], rounds: int, turn_seconds: float = 0.4
+) -> dict[str, Timing]:
     """Time synchronous calls in short alternating turns, so that all meet the same noise."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, call in contestants.items():
             call()  # untimed: it refills the caches, while the last contestant's threads wind down
-            deadline = time.perf_counter() + _TURN_SECONDS
+            deadline = time.perf_counter() + turn_seconds
             times[name].append(seconds(call))
             while time.perf_counter() < deadline:
                 times[name].append(seconds(call))

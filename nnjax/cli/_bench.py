@@ -1,68 +1,180 @@
 """`nnjax bench`."""
 
 import csv
+import json
+import os
 import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from nnjax._checks import check_choice
+from nnjax._checks import check_choice, check_number
 from nnjax.cli._output import note, show, show_json
 from nnjax.cli._runtime import BackendOption, cores, start_backend
+from nnjax.errors import BackendError, InputError
+
+if TYPE_CHECKING:
+    from nnjax.bench._harness import Row
+    from nnjax.runtime import Backend
+
+_KERNEL_RESULTS = Path("runs/kernels.ndjson")
 
 
 def bench(
-    suite: Annotated[str, Argument(metavar="[SUITE]", help="train.")] = "train",
+    suite: Annotated[str, Argument(metavar="[SUITE]", help="train or kernels.")] = "train",
     text: Annotated[
         list[Path] | None,
-        Option(metavar="PATH", help="Text to train on.  [default: Python's reference]"),
+        Option(metavar="PATH", help="train: the text.  [default: Python's reference]"),
     ] = None,
     case: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="step, telemetry, loss, memory or bpe.  [default: all]"),
+        Option(
+            metavar="NAME",
+            help="train: step, telemetry, loss, memory, bpe. kernels: an op.  [default: all]",
+        ),
     ] = None,
     quick: Annotated[
-        bool, Option("--quick", help="Only the step, beside two of PyTorch's five modes.")
+        bool, Option("--quick", help="Only the first cases, and fewer peers.")
     ] = False,
+    save: Annotated[
+        bool, Option("--save", help="kernels: store the timings for `auto` to go by.")
+    ] = False,
+    minutes: Annotated[
+        float | None, Option(metavar="X", help="kernels: the time allowed.  [default: 7.5]")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help=f"Add the rows to a file.  [kernels: {_KERNEL_RESULTS}]"),
+    ] = None,
     format: Annotated[str, Option(metavar="NAME", help="table, csv or ndjson.")] = "table",
     backend: BackendOption = "auto",
 ) -> None:
     """Measure speed and memory, beside PyTorch where it is installed."""
-    check_choice("suite", suite, ("train",))
+    check_choice("suite", suite, ("train", "kernels"))
     check_choice("format", format, ("table", "csv", "ndjson"))
-    from nnjax.bench import _train
-    from nnjax.bench._harness import Row, machine
+    if suite == "train":
+        if save or minutes is not None:
+            raise InputError("--save and --minutes belong to `nnjax bench kernels`.")
+        where, rows = _train(text or [], case, quick, backend)
+    else:
+        if text:
+            raise InputError("--text belongs to `nnjax bench train`.")
+        where, rows = _kernels(case, quick, save, minutes, backend)
+        out = out or _KERNEL_RESULTS
+    from nnjax.bench._harness import machine
 
-    cases = case or (("step",) if quick else _train.CASES)
-    for name in cases:
+    facts = machine() | {"cores": cores(), "device": where.devices[0].device_kind}
+    done = _report(_logged(rows, facts, out) if out else rows, facts, where.name, format)
+    if any(row.status == "failed" for row in done):
+        raise Exit(1)
+
+
+def _train(
+    texts: list[Path], cases: list[str] | None, quick: bool, backend: str
+) -> tuple["Backend", Iterable["Row"]]:
+    from nnjax.bench import _train
+
+    for name in cases or ():
         check_choice("case", name, _train.CASES)
     where = start_backend(backend)
-    facts = machine() | {"cores": cores(), "device": where.devices[0].device_kind}
-    rows = _train.run(text or (), where, cases, quick=quick, say=note)
+    chosen = cases or (("step",) if quick else _train.CASES)
+    return where, _train.run(texts, where, chosen, quick=quick, say=note)
 
-    if format == "ndjson":
+
+def _kernels(
+    cases: list[str] | None, quick: bool, save: bool, minutes: float | None, backend: str
+) -> tuple["Backend", Iterable["Row"]]:
+    from nnjax.bench._kernels import MINUTES, OPS, Suite
+    from nnjax.ops import _timings
+
+    for name in cases or ():
+        check_choice("case", name, OPS)
+    check_number(
+        "minutes", minutes := MINUTES if minutes is None else minutes, above=0, at_most=1440
+    )
+    if save and quick:
+        raise InputError("--save needs every case checked, so it cannot go with --quick.")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the GPU is for the child processes
+    where = start_backend(backend, host_devices=1)
+    suite = Suite(where, cases or OPS, quick, minutes, cores(), note)
+    if save and suite.rehearsal:
+        raise BackendError(
+            f"--save needs an NVIDIA or AMD GPU, and the backend is {where}. Drop it to rehearse."
+        )
+    if save:
+        _timings.save([])  # a file that cannot take the results is refused now
+
+    def rows() -> Iterator["Row"]:
+        yield from suite.run()
+        if save:
+            _timings.save(suite.records)
+            note(f"Stored {len(suite.records)} timings in {_timings.user_file()}")
+
+    return where, rows()
+
+
+def _logged(rows: Iterable["Row"], facts: dict[str, Any], path: Path) -> Iterator["Row"]:
+    """Each row goes to the file as it comes, after those of earlier runs."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a", encoding="ascii")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+    with file:
         for row in rows:
-            show_json({"version": 1} | asdict(row) | {"machine": facts})
-    elif format == "csv":
-        names = [field.name for field in fields(Row)]
-        writer = csv.DictWriter(sys.stdout, [*names, *facts], lineterminator="\n")
+            print(json.dumps(_as_json(row, facts)), file=file, flush=True)
+            yield row
+    note(f"The rows are in {path}")
+
+
+def _as_json(row: "Row", facts: dict[str, Any]) -> dict[str, Any]:
+    return {"version": 1} | asdict(row) | {"machine": facts}
+
+
+def _report(rows: Iterable["Row"], facts: dict[str, Any], backend: str, format: str) -> list["Row"]:
+    from nnjax.bench._harness import Row
+
+    names = [field.name for field in fields(Row)]
+    writer = csv.DictWriter(sys.stdout, [*names, *facts], lineterminator="\n")
+    if format == "csv":
         writer.writeheader()
-        writer.writerows(asdict(row) | facts for row in rows)
-    else:
-        table = [("case", "subject", "result", "spread", "compile", "ratio", "val_loss", "")]
-        for row in rows:
-            result = _cell(row.value, "{:,.1f} " + row.unit) or row.status
-            timing = _cell(row.spread, "{:.1f}"), _cell(row.compile_seconds, "{:.1f} s")
-            outcome = _cell(row.speedup, "{:.2f}x"), _cell(row.val_loss, "{:.4f}")
-            table.append((row.case, row.subject, result, *timing, *outcome, row.note))
-        show(f"{where.name}: " + ", ".join(f"{name} {value}" for name, value in facts.items()))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for line in table:
-            show("  ".join(map(str.ljust, line, widths)).rstrip())
-        show("ratio: a row's time over the first row of its case; spread: interquartile range")
+    done = []
+    for row in rows:
+        done.append(row)
+        if format == "ndjson":
+            show_json(_as_json(row, facts))
+        elif format == "csv":
+            writer.writerow(asdict(row) | facts)
+    if format == "table":
+        show(f"{backend}: " + ", ".join(f"{name} {value}" for name, value in facts.items()))
+        _table(done)
+    return done
 
 
-def _cell(value: float | None, template: str) -> str:
-    return "" if value is None else template.format(value)
+def _table(rows: list["Row"]) -> None:
+    def column(name: str, template: str) -> list[str]:
+        return ["" if (x := getattr(row, name)) is None else template.format(x) for row in rows]
+
+    results = zip(column("value", "{:,.1f} "), rows, strict=True)
+    columns = {
+        "case": [
+            "" if i and row.case == rows[i - 1].case else row.case for i, row in enumerate(rows)
+        ],
+        "subject": column("subject", "{}"),
+        "result": [value + row.unit if value else row.status for value, row in results],
+        "spread": column("spread", "{:.1f}"),
+        "compile": column("compile_seconds", "{:.1f} s"),
+        "ratio": column("speedup", "{:.2f}x"),
+        "of ceiling": column("share", "{:.0%}"),
+        "error": column("error", "{:.0e}"),
+        "val_loss": column("val_loss", "{:.4f}"),
+        "": column("note", "{}"),
+    }
+    table = [[title, *cells] for title, cells in columns.items() if any(cells)]
+    widths = [max(map(len, cells)) for cells in table]
+    for line in zip(*table, strict=True):
+        show("  ".join(map(str.ljust, line, widths)).rstrip())
+    show("ratio: a row's time over the first row of its case; spread: interquartile range")

@@ -18,6 +18,7 @@ def doctor(backend: BackendOption = "auto", json: JsonOption = False) -> None:
     report["verify"] = [
         f'make test ARGS="--backend {name}"',
         f'make acceptance ARGS="--backend {name}"',
+        command("bench", "kernels", "--backend", name),
         command("bench", "train", "--backend", name),
     ]
     if json:
@@ -43,7 +44,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
         lines += ["", f"Kernels on {name}, and their error against NumPy float64"]
         for check in report["ops"]:
             outcome = check["reason"] or f"{check['error']:.0e}"
-            lines.append(f"  {check['op']:<15}{check['kernel']:<8}{check['status']:<8}{outcome}")
+            lines.append(f"  {check['op']:<18}{check['kernel']:<7} {check['status']:<8}{outcome}")
         lines.append(f"  `nnjax train` multiplies in {report['precision']} here.")
         telemetry = report["telemetry"]
         outcome = telemetry.get("reason") or f"saw all {len(telemetry['controls'])} planted events"

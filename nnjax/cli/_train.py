@@ -74,6 +74,9 @@ def train(
     precision: Annotated[
         str | None, _name("f32 or bf16, for matrix products.  [default: the faster here]")
     ] = None,
+    kernels: Annotated[
+        str, _name("auto, xla, pallas, triton, or pallas_interpret to simulate the GPU kernels.")
+    ] = "auto",
     backend: BackendOption = "auto",
     json: JsonOption = False,
 ) -> None:
@@ -82,6 +85,7 @@ def train(
     from nnjax import formats
     from nnjax.cli._progress import ProgressDisplay
     from nnjax.formats._folder import MANIFEST, claim
+    from nnjax.ops._choice import IMPLEMENTATIONS
     from nnjax.ops._linear import PRECISIONS
     from nnjax.training._job import Job
     from nnjax.training._recipe import PRESETS, Recipe
@@ -89,6 +93,7 @@ def train(
 
     check_choice("preset", preset or "quick", PRESETS)
     check_choice("precision", precision or "f32", PRECISIONS)
+    check_choice("kernels", kernels, IMPLEMENTATIONS)
     changes = {f.name: given[f.name] for f in fields(Recipe) if given[f.name] is not None}
     if resume and overwrite:
         raise InputError("--resume continues a run and --overwrite replaces it; give only one.")
@@ -103,7 +108,9 @@ def train(
     # The split decides the rounding, so a resumed run keeps it wherever the devices exist.
     where = start_backend(backend, host_devices=devices or job.devices)
     kept = job.devices if job.devices and job.devices <= len(where.devices) else None
-    job = replace(job, devices=devices or kept, precision=precision or job.precision)
+    job = replace(
+        job, devices=devices or kept, precision=precision or job.precision, kernels=kernels
+    )
 
     with claim(job.out), ProgressDisplay() as display:
         if resume:

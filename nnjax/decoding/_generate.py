@@ -18,6 +18,7 @@ from nnjax.decoding._sampling import Sampling, sample
 from nnjax.errors import InputError, NonFiniteError
 from nnjax.layers import KVCache
 from nnjax.models import Decoder
+from nnjax.ops._choice import narrow
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
 
@@ -76,7 +77,9 @@ def stream(
                         logits, cache = _prefill(model, _bucket(length, model), params, window)
                     else:
                         logits, cache = decode(model, params, window, cache)
-                    window = _append(window, logits, sampling)
+                    window = _append(
+                        narrow("top_k", model.implementation), window, logits, sampling
+                    )
                 fetched = boundary.fetch(window.tokens)
             new = fetched.value[: len(ids) + end][start - end :]
             if new.min() < 0:
@@ -154,10 +157,11 @@ _decode = jax.jit(_step, static_argnums=0)
 _decode_in_place = jax.jit(_step, static_argnums=0, donate_argnums=3)
 
 
-@jax.jit
-def _append(window: _Window, logits: jax.Array, sampling: Sampling) -> _Window:
+@partial(jax.jit, static_argnums=0)
+def _append(implementation: str, window: _Window, logits: jax.Array, sampling: Sampling) -> _Window:
     key = jax.random.fold_in(jax.random.key(window.seed), window.drawn)
-    token = jnp.where(jnp.isfinite(logits.max()), sample(logits, key, sampling), -1)
+    token = sample(logits, key, sampling, implementation=implementation)
+    token = jnp.where(jnp.isfinite(logits.max()), token, -1)
     full = window.length == len(window.tokens)
     tokens = jnp.where(full, jnp.roll(window.tokens, -1), window.tokens)
     at = window.length - full

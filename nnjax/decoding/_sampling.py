@@ -1,12 +1,16 @@
 """Choosing the next token, on the device."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
+from nnjax import ops
 from nnjax._checks import check_int, check_number
+
+_FEW = 64
 
 
 @jax.tree_util.register_pytree_node_class
@@ -42,25 +46,41 @@ class Sampling:
         return sampling
 
 
-def sample(logits: jax.Array, key: jax.Array, sampling: Sampling) -> jax.Array:
+def sample(
+    logits: jax.Array, key: jax.Array, sampling: Sampling, *, implementation: str = "auto"
+) -> jax.Array:
     """Draw a token for each row of logits [..., vocab]. Among equals the lowest id ranks first.
+
+    When few tokens are kept, `ops.top_k` finds them with `implementation`, and nothing is sorted.
 
     >>> int(sample(jnp.array([5.0, 5.0, 1.0]), jax.random.key(0), Sampling(top_k=1)))
     0
     """
-    order = jnp.argsort(-logits, axis=-1, stable=True)
-    ranked = jnp.take_along_axis(logits, order, axis=-1).astype(jnp.float32)
-    rank = jnp.arange(logits.shape[-1])
-
     greedy = sampling.temperature < 1e-30  # smaller ones vanish in float32
-    top_k = jnp.where(greedy, 1, sampling.top_k)
-    weights = jnp.exp((ranked - ranked[..., :1]) / jnp.where(greedy, 1, sampling.temperature))
-    weights = jnp.where((top_k == 0) | (rank < top_k), weights, 0)
+    top_k, temperature = (
+        jnp.where(greedy, 1, sampling.top_k),
+        jnp.where(greedy, 1, sampling.temperature),
+    )
 
+    def among(count: int, form: str) -> jax.Array:
+        ranked, order = ops.top_k(logits, count, implementation=form)
+        ranked = ranked.astype(jnp.float32)
+        weights = jnp.exp((ranked - ranked[..., :1]) / temperature)
+        weights = jnp.where((top_k == 0) | (jnp.arange(count) < top_k), weights, 0)
+        return _draw(weights, order, key, sampling.top_p)
+
+    among_all = partial(among, logits.shape[-1], "plain")
+    if logits.shape[-1] <= 4 * _FEW:
+        return among_all()
+    few = (top_k > 0) & (top_k <= _FEW)
+    return jax.lax.cond(few, partial(among, _FEW, implementation), among_all)
+
+
+def _draw(weights: jax.Array, order: jax.Array, key: jax.Array, top_p: float) -> jax.Array:
     # The kept tokens are a prefix of the ranking, so one running total serves both top-p and
     # the draw, which lands in the first token whose total passes a uniform share of the kept.
     totals = jnp.cumsum(weights, axis=-1)
-    last = jnp.sum(totals < sampling.top_p * totals[..., -1:], axis=-1, keepdims=True)
+    last = jnp.sum(totals < top_p * totals[..., -1:], axis=-1, keepdims=True)
     kept = jnp.take_along_axis(totals, last, axis=-1)
     drawn = jnp.sum(totals < kept * jax.random.uniform(key, kept.shape), axis=-1, keepdims=True)
     return jnp.take_along_axis(order, jnp.minimum(drawn, last), axis=-1)[..., 0]

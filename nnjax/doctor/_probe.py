@@ -46,7 +46,7 @@ def probe(name: str, check: bool) -> dict[str, Any]:
         found["telemetry"] = {"status": "ok", "controls": telemetry.self_test()}
     except TelemetryError as error:
         found["telemetry"] = {"status": "unavailable", "reason": str(error)}
-    with jax.default_device(backend.devices[0]), jax.default_matmul_precision("highest"):
+    with jax.default_device(backend.devices[0]):
         checks = list(map(asdict, _numerics.check_ops()))
     return found | {"precision": choose_precision(backend), "ops": checks}
 

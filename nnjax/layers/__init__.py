@@ -1,4 +1,8 @@
-"""Layers: frozen dataclasses with `init(key) -> params` and `apply(params, x)`."""
+"""Layers: frozen dataclasses with `init(key) -> params` and `apply(params, x)`.
+
+A layer's `implementation` goes to each of its operations that has a form of that name. The others
+run as `auto`, which for a plain matrix product is always XLA's.
+"""
 
 from nnjax.layers._attention import SelfAttention
 from nnjax.layers._cache import KVCache

@@ -9,6 +9,7 @@ from nnjax import ops
 from nnjax._tree import Params
 from nnjax.layers._cache import KVCache
 from nnjax.layers._linear import Linear
+from nnjax.ops._choice import narrow
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,15 @@ class SelfAttention:
         q, k, v = self._project(params, x, positions)
         slots = positions if mask is None else jnp.where(mask, positions, cache.capacity)
         cache = cache.write(layer, slots, k, v)
-        k, v = cache.keys[layer], cache.values[layer]
-        heads = ops.attention(q, k, v, True, None, self.implementation, query_positions=positions)
+        if x.shape[1] == 1:
+            form = narrow("decode_attention", self.implementation)
+            lengths = jnp.broadcast_to(positions[:, 0] + 1, len(x))
+            heads = ops.decode_attention(
+                q, cache.keys, cache.values, lengths, layer=layer, implementation=form
+            )
+        else:
+            k, v, form = cache.keys[layer], cache.values[layer], self.implementation
+            heads = ops.attention(q, k, v, True, None, form, query_positions=positions)
         return self._merge(params, heads), cache
 
     def _project(
@@ -75,7 +83,7 @@ class SelfAttention:
         qkv = self._qkv.apply(params["qkv"], x).reshape(*x.shape[:2], -1, self.head_dim)
         qk, v = jnp.split(qkv, [self.heads + self.kv_heads], axis=2)
         if self.qk_norm:
-            qk = ops.rms_norm(qk, implementation=self.implementation)
+            qk = ops.rms_norm(qk, implementation=narrow("rms_norm", self.implementation))
         if self.rope_theta is not None:
             qk = ops.rotary(qk, positions, theta=self.rope_theta)
         q, k = jnp.split(qk, [self.heads], axis=2)

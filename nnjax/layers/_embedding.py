@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from nnjax import ops
 from nnjax._tree import Params
+from nnjax.ops._choice import narrow
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,12 @@ class Embedding:
     size: int
     width: int
     std: float = 1.0
+    implementation: str = "auto"
 
     def init(self, key: jax.Array) -> Params:
         return {"embedding": self.std * jax.random.normal(key, (self.size, self.width))}
 
     def apply(self, params: Params, ids: ArrayLike, *, key: jax.Array | None = None) -> jax.Array:
-        return ops.embed(params["embedding"], ids)
+        return ops.embed(
+            params["embedding"], ids, implementation=narrow("embed", self.implementation)
+        )

@@ -1,5 +1,6 @@
 """The Transformer's feed-forward layer, plain or gated."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -8,8 +9,14 @@ from nnjax import ops
 from nnjax._checks import check_choice
 from nnjax._tree import Params
 from nnjax.layers._linear import Linear
+from nnjax.ops._choice import narrow
 
-ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "relu_squared", "silu")
+_ELEMENTWISE: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "relu_squared": lambda x: jax.nn.relu(x) ** 2,
+    "silu": jax.nn.silu,
+}
+ACTIVATIONS = ("gelu", "gelu_tanh", *_ELEMENTWISE)
 
 
 @dataclass(frozen=True)
@@ -39,25 +46,22 @@ class FeedForward:
         return params | ({"gate": self._up.init(gate)} if self.gated else {})
 
     def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
-        hidden = self._up.apply(params["up"], x)
+        hidden = self._activated(params["gate" if self.gated else "up"], x)
         if self.gated:
-            hidden *= self._activate(self._up.apply(params["gate"], x))
-        else:
-            hidden = self._activate(hidden)
+            hidden *= self._up.apply(params["up"], x)
         return self._down.apply(params["down"], hidden)
 
-    def _activate(self, x: jax.Array) -> jax.Array:
-        match self.activation:
-            case "silu":
-                return jax.nn.silu(x)
-            case "relu":
-                return jax.nn.relu(x)
-            case "relu_squared":
-                return jax.nn.relu(x) ** 2
-            case name:
-                return ops.gelu(
-                    x, approximate=name == "gelu_tanh", implementation=self.implementation
-                )
+    def _activated(self, params: Params, x: jax.Array) -> jax.Array:
+        if self.activation in _ELEMENTWISE:
+            return _ELEMENTWISE[self.activation](self._up.apply(params, x))
+        return ops.linear_gelu(
+            x,
+            params["kernel"],
+            params.get("bias"),
+            approximate=self.activation == "gelu_tanh",
+            precision=self.precision,
+            implementation=narrow("linear_gelu", self.implementation),
+        )
 
     @property
     def _up(self) -> Linear:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from nnjax import ops
 from nnjax._tree import Params
+from nnjax.ops._choice import narrow
 
 
 @dataclass(frozen=True)
@@ -37,5 +38,5 @@ class Linear:
             params["kernel"],
             params.get("bias"),
             precision=self.precision,
-            implementation=self.implementation,
+            implementation=narrow("linear", self.implementation),
         )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from nnjax import ops
 from nnjax._tree import Params
+from nnjax.ops._choice import narrow
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,11 @@ class LayerNorm:
     def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         scale, bias = params["scale"], params.get("bias")
         return ops.layer_norm(
-            x, scale, bias, epsilon=self.epsilon, implementation=self.implementation
+            x,
+            scale,
+            bias,
+            epsilon=self.epsilon,
+            implementation=narrow("layer_norm", self.implementation),
         )
 
 
@@ -42,5 +47,8 @@ class RMSNorm:
 
     def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         return ops.rms_norm(
-            x, params["scale"], epsilon=self.epsilon, implementation=self.implementation
+            x,
+            params["scale"],
+            epsilon=self.epsilon,
+            implementation=narrow("rms_norm", self.implementation),
         )

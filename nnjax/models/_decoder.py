@@ -14,6 +14,7 @@ from nnjax._tree import Params
 from nnjax.errors import InputError
 from nnjax.layers import Embedding, FeedForward, KVCache, LayerNorm, Linear, RMSNorm, SelfAttention
 from nnjax.layers._feed_forward import ACTIVATIONS
+from nnjax.ops._choice import narrow
 from nnjax.ops._linear import PRECISIONS
 
 # A loop over blocks copies what the backward pass needs in and out, which a shallow model feels.
@@ -159,9 +160,8 @@ class Decoder:
     def logits(self, params: Params, features: jax.Array) -> jax.Array:
         """The head: features [..., width] to logits [..., vocab]."""
         kernel = params["tokens"]["embedding"].T if self.tied_head else params["head"]["kernel"]
-        return ops.linear(
-            features, kernel, precision=self.precision, implementation=self.implementation
-        )
+        form = narrow("linear", self.implementation)
+        return ops.linear(features, kernel, precision=self.precision, implementation=form)
 
     def _init_block(self, key: jax.Array) -> Params:
         attention, feed_forward = jax.random.split(key)
@@ -195,7 +195,7 @@ class Decoder:
     def _embedding(self, size: int) -> Embedding:
         # A tied table is also the head, where large entries would saturate the softmax.
         small = self.initializer == "gpt2" or self.tied_head
-        return Embedding(size, self.width, std=0.02 if small else 0.5)
+        return Embedding(size, self.width, 0.02 if small else 0.5, self.implementation)
 
     @property
     def _norm(self) -> LayerNorm | RMSNorm:

@@ -1,29 +1,38 @@
 """Operations on arrays.
 
-An operation with a fast form takes `implementation`: `plain` is the definition, written to be
-read and used as the oracle; `xla` is the same function arranged for XLA; `auto` picks `xla`.
+An operation with a fast form takes `implementation`. `plain` is the definition, written to be read;
+`xla` is the same function arranged for XLA; `pallas` is a GPU kernel, and `pallas_interpret` its
+simulation. A named one runs or raises. `auto` takes a kernel only where it was timed fastest.
 Statistics and angles are computed in float32 or wider, whatever the inputs' dtype.
 """
 
 from nnjax.ops._attention import attention
+from nnjax.ops._choice import explain
 from nnjax.ops._cross_entropy import cross_entropy
+from nnjax.ops._decode_attention import decode_attention
 from nnjax.ops._dropout import dropout
 from nnjax.ops._embed import embed
 from nnjax.ops._gelu import gelu
 from nnjax.ops._linear import linear
+from nnjax.ops._linear_gelu import linear_gelu
 from nnjax.ops._norm import layer_norm, rms_norm
 from nnjax.ops._rotary import rotary
 from nnjax.ops._softmax import softmax
+from nnjax.ops._top_k import top_k
 
 __all__ = [
     "attention",
     "cross_entropy",
+    "decode_attention",
     "dropout",
     "embed",
+    "explain",
     "gelu",
     "layer_norm",
     "linear",
+    "linear_gelu",
     "rms_norm",
     "rotary",
     "softmax",
+    "top_k",
 ]

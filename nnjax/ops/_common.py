@@ -1,31 +1,18 @@
-"""What every operation shares: the choice of form, the working precision, safe indices."""
+"""What the operations share: the working precision, safe indices, and the size of their work."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from nnjax._ids import check_ids
-from nnjax.errors import BackendError
-
-Form = Callable[..., jax.Array]
+from nnjax.ops._timings import Work
 
 
-def automatic(operation: str) -> str:
-    """The form that `auto` stands for. XLA's is the only fast one, on every backend."""
-    return "xla"
-
-
-def choose(operation: str, implementation: str, **forms: Form) -> Form:
-    """The form that `implementation` names. One that does not exist raises; none stands in."""
-    name = automatic(operation) if implementation == "auto" else implementation
-    if name not in forms:
-        raise BackendError(
-            f"{operation} has no implementation {implementation!r}. "
-            f"Use one of auto, {', '.join(forms)}."
-        )
-    return forms[name]
+def by_rows(op: str, x: jax.Array, variant: str = "") -> Work:
+    """The work of an operation on each vector along the last axis of `x`."""
+    return Work(op, jnp.result_type(x).name, x.shape[-1], math.prod(x.shape[:-1]), variant)
 
 
 def wide_dtype(x: jax.Array) -> Any:

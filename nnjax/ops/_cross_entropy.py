@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from nnjax.errors import InputError
-from nnjax.ops._common import choose, indices, widen
+from nnjax.ops._choice import Form, choose
+from nnjax.ops._common import by_rows, indices, widen
 
 
 def cross_entropy(
@@ -18,7 +19,9 @@ def cross_entropy(
     >>> round(float(cross_entropy(jnp.zeros(2), 1)), 4)
     0.6931
     """
-    form = choose("cross_entropy", implementation, plain=_plain, xla=_xla)
+    form = choose(
+        by_rows("cross_entropy", logits), implementation, plain=_plain, xla=_xla, kernel=_kernel
+    )
     hint = " To leave labels out, give losses.cross_entropy a mask or ignore_label."
     labels = indices(labels, logits.shape[-1], "Label", hint)
     if labels.shape != logits.shape[:-1]:
@@ -26,7 +29,7 @@ def cross_entropy(
             f"Logits of shape {logits.shape} need labels of shape {logits.shape[:-1]}, "
             f"got {labels.shape}."
         )
-    return form(widen(logits), labels)
+    return form(logits, labels)
 
 
 def _pick(x: jax.Array, labels: jax.Array) -> jax.Array:
@@ -34,13 +37,17 @@ def _pick(x: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def _plain(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return -_pick(jax.nn.log_softmax(logits), labels)
+    return -_pick(jax.nn.log_softmax(widen(logits)), labels)
 
 
 def _xla(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """No table of log-probabilities, and a select for the label, whose gradient is no scatter."""
-    classes = logits.shape[-1]
+    logits, classes = widen(logits), logits.shape[-1]
     shifted = logits - jax.lax.stop_gradient(jnp.max(logits, axis=-1, keepdims=True))
     picked = jnp.sum(jnp.where(labels[..., None] == jnp.arange(classes), shifted, 0), axis=-1)
     loss = jnp.log(jnp.sum(jnp.exp(shifted), axis=-1)) - picked
     return jnp.where(labels < classes, loss, jnp.nan)
+
+
+def _kernel(run: Form, logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return run(logits.reshape(-1, logits.shape[-1]), labels.ravel()).reshape(labels.shape)

@@ -1,18 +1,42 @@
 """Table lookup."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from nnjax.ops._common import indices
+from nnjax.ops._choice import Form, Work, choose
+from nnjax.ops._common import indices, widen
 
 
-def embed(table: jax.Array, ids: ArrayLike) -> jax.Array:
+def embed(table: jax.Array, ids: ArrayLike, *, implementation: str = "auto") -> jax.Array:
     """The rows of table [size, width] at `ids`.
 
-    An id outside the table raises if it comes from the host, and gives NaN on a device.
+    An id outside the table raises if it comes from the host, and gives NaN on a device. On a GPU
+    only the kernel's gradient repeats bit for bit.
 
     >>> embed(jnp.eye(3), [2, 0]).tolist()
     [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
-    return jnp.take(table, indices(ids, table.shape[0], "Token id"), axis=0, mode="fill")
+    ids = indices(ids, len(table), "Token id")
+    variant = f"up to {1 << (len(table) - 1).bit_length()} rows"
+    work = Work("embed", jnp.result_type(table).name, math.prod(table.shape[1:]), ids.size, variant)
+    return choose(work, implementation, plain=_plain, xla=_xla, kernel=_kernel)(table, ids)
+
+
+def _plain(table: jax.Array, ids: jax.Array) -> jax.Array:
+    # From a wide table, so that the gradients of a frequent id are summed wide.
+    return jnp.take(widen(table), ids, axis=0, mode="fill").astype(jnp.result_type(table))
+
+
+@jax.custom_jvp
+def _xla(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return jnp.take(table, ids, axis=0, mode="fill")
+
+
+_xla.defjvps(lambda dtable, _, table, ids: _plain(dtable, ids), None)
+
+
+def _kernel(run: Form, table: jax.Array, ids: jax.Array) -> jax.Array:
+    return run(ids.ravel(), table.reshape(len(table), -1)).reshape(*ids.shape, *table.shape[1:])

@@ -6,7 +6,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from nnjax.ops._common import choose, widen
+from nnjax.ops._choice import Work, choose
+from nnjax.ops._common import widen
 
 
 def gelu(x: jax.Array, *, approximate: bool = False, implementation: str = "auto") -> jax.Array:
@@ -15,7 +16,7 @@ def gelu(x: jax.Array, *, approximate: bool = False, implementation: str = "auto
     >>> round(float(gelu(jnp.array(1.0))), 4)
     0.8413
     """
-    form = choose("gelu", implementation, plain=_plain, xla=_xla)
+    form = choose(Work("gelu"), implementation, plain=_plain, xla=_xla)
     return form(widen(x), approximate).astype(x.dtype)
 
 

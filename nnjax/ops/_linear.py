@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax._checks import check_choice
-from nnjax.ops._common import choose
+from nnjax.ops._choice import Work, choose
 
 PRECISIONS = ("f32", "bf16")
 _Operands = tuple[jax.Array, jax.Array]
@@ -29,7 +29,7 @@ def linear(
     >>> linear(jnp.ones((5, 2)), jnp.ones((2, 3))).shape
     (5, 3)
     """
-    form = choose("linear", implementation, plain=_plain, xla=_xla)
+    form = choose(Work("linear"), implementation, plain=_plain, xla=_xla)
     check_choice("precision", precision, PRECISIONS)
     dtype = jnp.result_type(x, kernel)
     factors = jnp.bfloat16 if precision == "bf16" else dtype

@@ -5,7 +5,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from nnjax.ops._common import choose, widen
+from nnjax.ops._choice import Form, choose
+from nnjax.ops._common import by_rows, widen
 
 
 def layer_norm(
@@ -21,8 +22,7 @@ def layer_norm(
     >>> layer_norm(jnp.array([1.0, 3.0]), epsilon=0.0).tolist()
     [-1.0, 1.0]
     """
-    form = choose("layer_norm", implementation, plain=_plain, xla=_xla)
-    return _affine(form(widen(x), epsilon, True), scale, bias).astype(x.dtype)
+    return _norm("layer_norm", x, scale, bias, epsilon, implementation)
 
 
 def rms_norm(
@@ -37,13 +37,35 @@ def rms_norm(
     >>> rms_norm(jnp.array([2.0, -2.0]), epsilon=0.0).tolist()
     [1.0, -1.0]
     """
-    form = choose("rms_norm", implementation, plain=_plain, xla=_xla)
-    return _affine(form(widen(x), epsilon, False), scale, None).astype(x.dtype)
+    return _norm("rms_norm", x, scale, None, epsilon, implementation)
 
 
-def _affine(x: jax.Array, scale: jax.Array | None, bias: jax.Array | None) -> jax.Array:
-    x = x if scale is None else x * scale
-    return x if bias is None else x + bias
+def _norm(
+    op: str,
+    x: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    epsilon: float,
+    implementation: str,
+) -> jax.Array:
+    center, width = op == "layer_norm", x.shape[-1]
+
+    def unfused(form: Form) -> jax.Array:
+        y = form(widen(x), epsilon, center)
+        y = y if scale is None else y * scale
+        return (y if bias is None else y + bias).astype(x.dtype)
+
+    def fused(run: Form) -> jax.Array:
+        affine = (1.0 if scale is None else scale), (0.0 if bias is None else bias)
+        vectors = (jnp.broadcast_to(part, (width,)) for part in affine)
+        return run(x.reshape(-1, width), *vectors, epsilon, center).reshape(x.shape)
+
+    def obstacle(name: str) -> str | None:
+        shared = all(part is None or jnp.ndim(part) <= 1 for part in (scale, bias))
+        return None if shared else "it takes one scale and one bias for all rows"
+
+    forms = {"plain": partial(unfused, _plain), "xla": partial(unfused, _xla)}
+    return choose(by_rows(op, x), implementation, obstacle=obstacle, kernel=fused, **forms)()
 
 
 def _mean(x: jax.Array) -> jax.Array:

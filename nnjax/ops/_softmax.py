@@ -1,9 +1,12 @@
 """Softmax under a mask."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
-from nnjax.ops._common import choose, widen
+from nnjax.ops._choice import Form, choose
+from nnjax.ops._common import by_rows, widen
 
 
 def softmax(
@@ -16,9 +19,22 @@ def softmax(
     >>> softmax(jnp.zeros(3), jnp.array([True, False, True])).tolist()
     [0.5, 0.0, 0.5]
     """
-    form = choose("softmax", implementation, plain=_plain, xla=_xla)
-    scores = widen(x) if mask is None else jnp.where(mask, widen(x), -jnp.inf)
-    return form(scores).astype(x.dtype)
+    forms: dict[str, Form] = {"plain": partial(_masked, _plain), "xla": partial(_masked, _xla)}
+    return choose(by_rows("softmax", x), implementation, kernel=_kernel, **forms)(x, mask)
+
+
+def _masked(form: Form, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    return form(widen(x) if mask is None else jnp.where(mask, widen(x), -jnp.inf)).astype(x.dtype)
+
+
+def _kernel(run: Form, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    if mask is None:
+        return run(x.reshape(-1, x.shape[-1]), None).reshape(x.shape)
+    mask = jnp.asarray(mask, bool)
+    shape = jnp.broadcast_shapes(x.shape, mask.shape)
+    rank = max(len(shape), 2)
+    x, mask = jnp.array(jnp.broadcast_to(x, shape), ndmin=rank), jnp.array(mask, ndmin=rank)
+    return run(x, jnp.broadcast_to(mask, (*mask.shape[:-1], shape[-1]))).reshape(shape)
 
 
 def _plain(x: jax.Array) -> jax.Array:

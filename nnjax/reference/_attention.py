@@ -13,22 +13,29 @@ def attention(
     v: ArrayLike,
     causal: bool = False,
     key_mask: ArrayLike | None = None,
+    *,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
 ) -> Result:
     """Average the values by each query's softmax over the keys that it may see.
 
     q is [batch, queries, heads, dim]; k and v are [batch, keys, kv_heads, dim], where neighbouring
     heads share a key-value head. `causal` hides later keys, lining the last query up with the last
-    key. `key_mask` [batch, keys] is True where a key is visible.
+    key. `key_mask` [batch, keys] is True where a key is visible. With `segment_ids` [batch, time],
+    or a pair of them for queries and keys, a query sees only the keys with its own id.
     """
     q, k, v = f64(q), f64(k), f64(v)
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
     in_time = np.tri(queries, keys, keys - queries if causal else keys, bool)
     present = np.ones((batch, keys), bool) if key_mask is None else np.asarray(key_mask, bool)
+    visible = in_time & present[:, None, :]
+    if segment_ids is not None:
+        ids = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
+        visible &= np.asarray(ids[0])[:, :, None] == np.asarray(ids[1])[:, None, :]
 
     out, tape = np.zeros_like(q), []
     for b, h in np.ndindex(batch, heads):
         own, shared = np.s_[b, :, h], np.s_[b, :, h // (heads // kv_heads)]
-        out[own], through_the_head = _head(q[own], k[shared], v[shared], in_time & present[b])
+        out[own], through_the_head = _head(q[own], k[shared], v[shared], visible[b])
         tape.append((own, shared, through_the_head))
 
     def backward(dout: Array) -> tuple[Array, Array, Array]:

@@ -35,6 +35,7 @@ class Job:
     # These two decide the rounding, so they are stored. None chooses for the machine.
     devices: int | None = None
     precision: str | None = None
+    kernels: str = "auto"  # the model's `implementation`, which belongs to the machine
     saved: formats.Loaded | None = None  # the checkpoint to go on from
 
     def settings(self) -> dict[str, Any]:

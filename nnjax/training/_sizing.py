@@ -77,7 +77,7 @@ def check_fits(recipe: Recipe, model: Decoder, cost: Cost, backend: Backend) -> 
         )
     # In float32: weights, gradients and one moment on each device, and the activations that the
     # backward pass keeps.
-    per_token = model.depth * (10 * model.width + model.heads * model.context) + model.vocab
+    per_token = model.depth * 10 * model.width + model.vocab
     needed = 4 * (3 * cost.parameters * count + recipe.batch * model.context * per_token)
     needed += 4 * recipe.tokens_per_step
     available = _memory(backend)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnjax import formats, runtime
+from nnjax import formats, ops, runtime
 from nnjax._tree import Params
 from nnjax.data import consecutive_windows, random_windows, read_corpus
 from nnjax.decoding import stream_text
@@ -102,7 +102,8 @@ class _Trainer:
     ) -> None:
         self.data, self.watcher, self.save_every = data, watcher, save_every
         recipe = job.recipe
-        self.model = job.saved.model if job.saved else recipe.model(data.tokenizer.vocab_size)
+        model = job.saved.model if job.saved else recipe.model(data.tokenizer.vocab_size)
+        self.model = replace(model, implementation=job.kernels)
         self.loss_fn = next_token_loss(self.model)  # the held-out loss is always in float32
         self.cost = _sizing.estimate(recipe, self.model)
         devices = job.devices or _sizing.choose_devices(recipe, self.cost, backend)
@@ -122,6 +123,8 @@ class _Trainer:
         self.probe = {"tokens": windows, "mask": np.ones(windows.shape, bool)}
 
         watcher.say(f"backend  {self.backend}; {precision} products")
+        if self.backend.name != "cpu" or job.kernels != "auto":
+            watcher.say(f"kernels  {self._kernels()}")
         watcher.say(
             f"model    {recipe.style}, depth {recipe.depth}, width {recipe.width}, "
             f"context {recipe.context}: {self.cost.parameters:,} parameters"
@@ -131,6 +134,14 @@ class _Trainer:
                 f"One step is {self.cost.step_flops / 1e12:,.0f} TFLOP, which takes a CPU minutes "
                 "or hours. Lower --accumulate or --batch, or use a GPU."
             )
+
+    def _kernels(self) -> str:
+        """Each operation's form, but for XLA's. A named one that cannot run raises here."""
+        windows = jax.ShapeDtypeStruct((self.job.recipe.batch, self.model.context + 1), np.int32)
+        with jax.default_device(self.backend.devices[0]):
+            made = ops.explain(next_token_loss(self.trained), self.cost.shapes, windows)
+        forms = (f"{c.work.op} {c.implementation}" for c in made if c.implementation != "xla")
+        return ", ".join(dict.fromkeys(forms)) or "XLA's"
 
     def train(self, last_step: int) -> tuple[Params, Report]:
         """Train and save. A signal ends the run after the step in progress."""

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -60,3 +62,16 @@ def test_draws_follow_the_filtered_distribution(backend, seed, temperature, top_
 def test_impossible_settings_are_refused(settings):
     with pytest.raises(InputError, match=next(iter(settings))):
         Sampling(**settings)
+
+
+@pytest.mark.parametrize("form", ["auto", "pallas_interpret"])
+def test_a_large_vocabulary_is_drawn_alike_with_and_without_a_sort(backend, form):
+    logits = np.round(normal(40, 300), 1)  # with ties
+    draw = jax.jit(partial(sample, implementation=form))
+    for top_k in (1, 5, 64, 65, 0):
+        # The same draw among only the best, which are too few to be anything but sorted.
+        best = np.argsort(-logits, kind="stable")[:, : top_k or 256]
+        logits_kept = np.where(top_k or (np.arange(300) == best[..., None]).any(1), logits, -np.inf)
+        sampling, key = Sampling(0.8, top_k, 0.9), jax.random.key(top_k)
+        ranks = sample(np.take_along_axis(logits, best, 1), key, sampling)
+        assert draw(logits_kept, key, sampling).tolist() == best[np.arange(40), ranks].tolist()

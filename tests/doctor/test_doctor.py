@@ -5,7 +5,9 @@ import jax
 import pytest
 
 from nnjax import ops
+from nnjax._conformance import Case
 from nnjax.doctor import _examine, _machine, _numerics
+from nnjax.ops import gelu
 from tests.helpers import ROOT, run_nnjax
 
 
@@ -19,7 +21,8 @@ def test_a_working_backend_passes(backend):
     assert (report["ok"], report["backend"]) == (True, backend)
     assert report["versions"]["jax"] == jax.__version__
     assert report["backends"][backend]["status"] == "available"
-    assert all(0 < check["error"] < 1e-4 for check in report["ops"])
+    assert all(check["error"] < 1e-4 for check in report["ops"])
+    assert all(check["error"] > 0 for check in report["ops"] if check["op"] != "top_k")
     fast = {name for name in ops.__all__ if "implementation" in getattr(ops, name).__annotations__}
     assert report["kernels"].keys() == fast
     if jax.__version_info__ < (0, 10):
@@ -84,13 +87,14 @@ def test_a_gpu_without_its_plugin_is_noticed(no_gpu, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "wrong",
     [
-        lambda x: ops.gelu(x, approximate=True),
-        lambda x: jax.lax.stop_gradient(ops.gelu(x)),
-        lambda x: x * float("nan"),
+        lambda x: gelu(x, approximate=True),
+        lambda x: jax.lax.stop_gradient(gelu(x)),
+        lambda x: gelu(x) * float("nan"),
         lambda x: x.no_such_operation,
     ],
     ids=["value", "gradient", "nan", "error"],
 )
 def test_the_numerical_check_can_fail(monkeypatch, wrong):
-    monkeypatch.setattr(_numerics, "_CASES", {"gelu": (wrong, *_numerics._CASES["gelu"][1:])})
+    monkeypatch.setattr(_numerics, "ordinary_cases", lambda: [Case("gelu", "", [(16, 64)])])
+    monkeypatch.setattr(ops, "gelu", lambda x, implementation: wrong(x))
     assert [check.status for check in _numerics.check_ops()] == ["failed"]

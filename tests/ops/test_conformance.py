@@ -1,6 +1,7 @@
 """Every form of every operation against the reference layer: values and gradients."""
 
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -10,69 +11,137 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nnjax import ops, reference
+from nnjax._conformance import CASES, TOLERANCES, Case, error, ordinary_cases
+from nnjax._conformance.cases import attention_case, decode_case, fan_in
 from nnjax.errors import BackendError, InputError
+from nnjax.ops import _blockwise
+from nnjax.ops._choice import implementations
 from tests import oracles
 from tests.helpers import assert_close, normal, random_tokens
 
 forms = pytest.mark.parametrize("form", ["plain", "xla"])
-LABELS = random_tokens(3, 5, vocab=8)
+ORDINARY = ordinary_cases()
 
 
-def conform(function, oracle, *inputs):
-    expected, backward = oracle(*inputs)
-    dy = normal(*expected.shape, seed=9)
-
-    @jax.jit
-    def value_and_grads(*inputs):
-        value, pull_back = jax.vjp(function, *inputs)
-        return value, pull_back(dy)
-
-    assert_close(value_and_grads(*inputs), (expected, backward(dy)))
-
-
-CASES = {
-    "linear": (ops.linear, reference.dense, [(3, 5, 8), (8, 6), (6,)]),
-    "gelu": (ops.gelu, reference.gelu, [(3, 8)]),
-    "gelu_tanh": (
-        partial(ops.gelu, approximate=True),
-        partial(reference.gelu, approximate=True),
-        [(3, 8)],
-    ),
-    "layer_norm": (ops.layer_norm, reference.layer_norm, [(3, 5, 8), (8,), (8,)]),
-    "rms_norm": (ops.rms_norm, reference.rms_norm, [(3, 5, 8), (8,)]),
-    "softmax": (ops.softmax, reference.softmax, [(3, 8)]),
-    "cross_entropy": (
-        lambda logits, **options: ops.cross_entropy(logits, LABELS, **options).mean(),
-        partial(reference.cross_entropy, labels=LABELS),
-        [(3, 5, 8)],
-    ),
-}
+def conform(case, form, dtype="float32"):
+    try:
+        assert error(case, form, dtype) < TOLERANCES[dtype]
+    except BackendError as refusal:
+        if form in ("plain", "xla") or (
+            form == "pallas_interpret" and jax.__version_info__ >= (0, 10)
+        ):
+            raise
+        pytest.skip(str(refusal))
 
 
-def case(name):
-    function, oracle, shapes = CASES[name]
-    return function, oracle, [2 * normal(*shape, seed=i) for i, shape in enumerate(shapes)]
+def combinations():
+    """Every form meets every case. `nnjax bench kernels` also tries every case in every dtype."""
+    for number, case in enumerate(CASES):
+        half = ("bfloat16", "float16")[number % 2]
+        for form in set(implementations(case.op)) - {"auto", "pallas"}:
+            if form in ("cudnn", "mosaic", "mosaic_interpret"):
+                dtypes = [half]
+            elif form == "triton" or case.label == "300s" or (case in ORDINARY and form != "plain"):
+                dtypes = list(TOLERANCES)
+            else:
+                dtypes = ["float32"]
+            for dtype in dtypes:
+                core = form == "mosaic_interpret" or (case in ORDINARY and dtype == "float32")
+                marks = [pytest.mark.core] if core and form != "plain" else []
+                yield pytest.param(case, form, dtype, id=f"{case}-{form}-{dtype}", marks=marks)
+
+
+@pytest.mark.parametrize(("case", "form", "dtype"), sorted(combinations(), key=lambda p: p.id))
+def test_values_and_gradients(backend, case, form, dtype):
+    conform(case, form, dtype)
+
+
+def test_every_operation_with_a_choice_has_cases():
+    chosen = {
+        name for name in ops.__all__ if "implementation" in getattr(ops, name).__annotations__
+    }
+    assert {case.op for case in CASES} == chosen
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.label, marks=[pytest.mark.core] * (case in ORDINARY))
+        for case in CASES
+        if case.op == "attention" and case.shapes[1][1] > 64
+    ],
+)
+def test_blockwise_attention(backend, case, monkeypatch):
+    monkeypatch.setattr(_blockwise, "tile_size", lambda q, keys: 48)
+    conform(case, "xla", "bfloat16" if case.label == "head 256" else "float32")
+
+
+def test_long_attention_takes_memory_in_proportion():
+    def temporary_bytes(tokens):
+        x = jax.ShapeDtypeStruct((1, tokens, 8, 64), np.float32)
+        gradients = jax.grad(lambda *inputs: ops.attention(*inputs, causal=True).sum(), (0, 1, 2))
+        with jax.default_device(jax.devices("cpu")[0]):
+            return jax.jit(gradients).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(16384) < min(4.2 * temporary_bytes(4096), 0.5e9)
+
+
+@st.composite
+def attention_cases(draw):
+    sizes, seed = st.integers(1, 150), draw(st.integers(0, 99))
+    queries, keys, options = draw(sizes), draw(sizes), {"causal": draw(st.booleans())}
+    if draw(st.booleans()):
+        options["key_mask"] = normal(2, keys, seed=seed) > -0.3
+    if draw(st.booleans()):
+        ids = (np.sort(random_tokens(2, size, vocab=3, seed=seed)) for size in (queries, keys))
+        options["segment_ids"] = tuple(ids)
+    heads, dim = (2 * draw(st.integers(1, 3)), 2), draw(st.integers(2, 40))
+    return attention_case("any", queries, keys, dim, heads=heads, batch=2, **options)
+
+
+@st.composite
+def other_cases(draw):
+    rows, width = draw(st.integers(1, 140)), draw(st.integers(3, 300))
+    x, ids = (rows, width), random_tokens(rows, vocab=width)
+    return [
+        Case("cross_entropy", "any", [x], {"labels": ids}),
+        decode_case("any", width, (2, 1), rows, *ids[:3]),
+        Case("embed", "any", [(width, rows)], {"ids": ids}),
+        Case("layer_norm", "any", [x, (width,), (width,)]),
+        Case("linear_gelu", "any", [x, (width, rows), (rows,)], {}, fan_in),
+        Case("softmax", "any", [x], {"mask": normal(*x) > 0}),
+        Case("top_k", "any", [x], {"k": min(rows, width)}),
+    ]
+
+
+@pytest.mark.parametrize("form", ["xla", "pallas_interpret", "triton"])
+@settings(max_examples=6)
+@given(attention_cases())
+def test_attention_of_any_shape_under_any_mask(backend, form, case):
+    conform(case, form)
+
+
+@pytest.mark.parametrize("form", ["pallas_interpret", "triton"])
+@settings(max_examples=3)
+@given(other_cases())
+def test_kernels_of_any_shape(backend, form, cases):
+    for case in cases:
+        conform(case, form)
 
 
 @pytest.mark.core
-@forms
-@pytest.mark.parametrize("name", CASES)
-def test_values_and_gradients(backend, name, form):
-    function, oracle, inputs = case(name)
-    conform(partial(function, implementation=form), oracle, *inputs)
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("name", CASES)
-def test_fast_forms_compose_with_vmap_and_second_derivatives(backend, name):
-    function, _, inputs = case(name)
-
+@pytest.mark.parametrize(
+    "case",
+    [case for case in ORDINARY if not case.op.endswith(("attention", "top_k", "_gelu"))],
+    ids=str,
+)
+def test_fast_forms_compose_with_vmap_and_second_derivatives(backend, case):
     def curvature(form):
         def loss(inputs):
-            return jnp.sum(jnp.sin(function(*inputs, implementation=form)))
+            return jnp.mean(jnp.sin(case.forward(form, {}, *inputs)).sum(-1))
 
-        product = jax.vmap(lambda x: jax.jvp(jax.grad(loss), (x,), (x,))[1])
-        return jax.jit(product)([np.stack([x, x / 2]) for x in inputs])
+        along_itself = jax.vmap(lambda x: jax.jvp(jax.grad(loss), (x,), (x,))[1])
+        return jax.jit(along_itself)([np.stack([x, x / 2]) for x in case.inputs("float32")])
 
     assert_close(curvature("xla"), curvature("plain"), 2e-3)
 
@@ -102,73 +171,73 @@ def test_bf16_products_round_their_factors_and_sum_in_f32(backend, form, turned)
     assert_close(dkernel if turned == "nothing" else dkernel.T, x.T @ dy, tolerance)
 
 
-@forms
-@pytest.mark.parametrize(
-    ("queries", "keys", "dim", "kv_heads", "causal"),
-    [
-        (1, 1, 8, 2, True),
-        (127, 127, 24, 1, True),
-        (129, 129, 80, 2, False),
-        (192, 192, 8, 2, True),
-        (1, 130, 24, 1, True),
-        (5, 3, 8, 2, True),
-    ],
-)
-def test_attention_at_awkward_sizes(backend, form, queries, keys, dim, kv_heads, causal):
-    k, v = (normal(1, keys, kv_heads, dim, seed=seed) for seed in (1, 2))
-    attention = partial(ops.attention, causal=causal, implementation=form)
-    conform(
-        attention, partial(reference.attention, causal=causal), normal(1, queries, 2, dim), k, v
-    )
+exact_forms = pytest.mark.parametrize("form", ["plain", "xla", "pallas_interpret"])
 
 
-@forms
-@settings(max_examples=8)
-@given(st.integers(1, 7), st.integers(1, 7), st.integers(1, 3), st.booleans(), st.integers(0, 99))
-def test_attention_under_any_mask(backend, form, queries, keys, group, causal, seed):
-    options = {"causal": causal, "key_mask": normal(2, keys, seed=seed) > -0.3}
-    k, v = (normal(2, keys, 2, 4, seed=seed + i) for i in (1, 2))
-    attention = partial(ops.attention, implementation=form, **options)
-    conform(
-        attention, partial(reference.attention, **options), normal(2, queries, 2 * group, 4), k, v
-    )
-
-
-@forms
+@exact_forms
 def test_a_row_of_length_zero_gives_zeros_and_finite_gradients(backend, form):
     x, mask = normal(2, 3, 2, 4), np.array([[True] * 3, [False] * 3])
-    out, pull_back = jax.vjp(lambda x: ops.attention(x, x, x, False, mask, form), x)
-    (grad,) = pull_back(jnp.ones_like(out))
-    assert not out[1].any()
-    assert not grad[1].any()
+    case = Case("attention", "", [], {"key_mask": mask})
+    out, *grads = jax.jit(partial(case.both_ways, form, {}))(np.ones_like(x), x, x, x)
+    assert not any(array[1].any() for array in (out, *grads))
     assert out[0].all()
-    assert np.isfinite(grad).all()
+    assert np.isfinite(grads).all()
 
 
-@forms
+@exact_forms
 def test_a_certain_label_beside_minus_infinity_costs_nothing(backend, form):
     loss = partial(ops.cross_entropy, labels=1, implementation=form)
-    value, grad = jax.value_and_grad(loss)(jnp.array([-jnp.inf, 0.0]))
+    value, grad = jax.jit(jax.value_and_grad(loss))(jnp.array([-jnp.inf, 0.0]))
     assert value == 0
     assert grad.tolist() == [0, 0]
 
 
-@forms
-@pytest.mark.parametrize("norm", ["layer_norm", "rms_norm"])
-def test_norm_statistics_do_not_overflow_fp16(backend, form, norm):
-    x = np.array([300, 300, -300, 300], np.float16)
-    y = getattr(ops, norm)(jnp.asarray(x), implementation=form)
-    assert y.dtype == np.float16
-    assert_close(y, oracles.NORMS[norm.removesuffix("_norm")](x), 1e-3)
+@exact_forms
+def test_a_half_precision_norm_keeps_its_dtype(backend, form):
+    x = jnp.array([300, 300, -300, 300], jnp.float16)
+    y = jax.jit(partial(ops.rms_norm, implementation=form))(x, np.ones(4, np.float32))
+    assert (y.dtype, y.tolist()) == (np.float16, [1, 1, -1, 1])
+
+
+@exact_forms
+def test_top_k_ranks_nan_first_and_both_zeros_alike(backend, form):
+    x = np.float32([-0.0, -np.inf, 0.0, -np.nan, np.inf, -1, np.nan, -0.0])
+    _, indices = jax.jit(partial(ops.top_k, k=8, implementation=form))(x)
+    assert indices.tolist() == [3, 6, 4, 0, 2, 7, 5, 1]
+
+
+@exact_forms
+def test_queries_line_up_with_their_own_positions(backend, form):
+    q, k, v = normal(2, 3, 2, 8), normal(2, 140, 1, 8), normal(2, 140, 1, 8, seed=1)
+    positions = np.array([[0, 1, 1], [127, 128, 999]])
+    out = jax.jit(partial(ops.attention, causal=True, implementation=form))(
+        q, k, v, query_positions=positions
+    )
+    for i in range(3):
+        seen = np.arange(140) <= positions[:, i, None]
+        assert_close(out[:, i, None], reference.attention(q[:, i, None], k, v, key_mask=seen)[0])
+
+
+def test_the_decode_kernel_reads_one_layer_and_nothing_past_a_length(backend):
+    q, k, v = normal(2, 1, 2, 8), normal(3, 2, 300, 1, 8), normal(3, 2, 300, 1, 8, seed=1)
+    lengths = np.array([5, 200])
+    filled = np.arange(300) < lengths[:, None]
+    expected, _ = reference.attention(q, k[1], v[1], key_mask=filled)
+    for cache in (k, v):
+        cache[[0, 2]] = cache[1][~filled] = np.nan
+    decode = jax.jit(partial(ops.decode_attention, implementation="pallas_interpret"))
+    assert_close(decode(q, k, v, lengths, layer=1), expected)
 
 
 def test_rotary(backend):
-    positions = np.array([[0, 1, 5], [7, 8, 9]])
-
-    def oracle(x):  # the gradient of a rotation is the rotation back
-        return oracles.rotary(x, positions), lambda dy: (oracles.rotary(dy, -positions),)
-
-    conform(partial(ops.rotary, positions=positions), oracle, normal(2, 3, 2, 8))
+    x, dy, positions = (
+        normal(2, 3, 2, 8),
+        normal(2, 3, 2, 8, seed=1),
+        np.array([[0, 1, 5], [7, 8, 9]]),
+    )
+    y, pull_back = jax.vjp(partial(ops.rotary, positions=positions), x)
+    assert_close(y, oracles.rotary(x, positions))
+    assert_close(pull_back(dy), (oracles.rotary(dy, -positions),))  # the rotation back
 
 
 def test_rotary_angles_keep_their_precision_in_bf16(backend):
@@ -178,21 +247,11 @@ def test_rotary_angles_keep_their_precision_in_bf16(backend):
     assert_close(y, oracles.rotary(oracles.wide(x), positions), 1e-2)
 
 
-def test_embedding_gradients_add_up_over_repeats(backend):
-    ids = np.array([[1, 1, 3], [1, 0, 3]])
-
-    def oracle(table):  # a lookup is a dense layer on one-hot rows
-        y, backward = reference.dense(np.eye(5)[ids], table, np.zeros(4))
-        return y, lambda dy: backward(dy)[1:2]
-
-    conform(partial(ops.embed, ids=ids), oracle, normal(5, 4))
-
-
 @pytest.mark.parametrize("bad", [8, -1, -100])
 def test_an_id_out_of_range_is_named_on_the_host_and_nan_on_a_device(backend, bad):
     table, ids = jnp.ones((8, 8)), np.array([3, bad] * 4, np.int32)
-    losses = [partial(ops.cross_entropy, implementation=form) for form in ("plain", "xla")]
-    for function in (ops.embed, *losses):
+    for op, form in product((ops.embed, ops.cross_entropy), ("plain", "xla", "pallas_interpret")):
+        function = partial(op, implementation=form)
         with pytest.raises(InputError, match=f"{bad} is outside the range 0 to 7"):
             function(table, ids)
         result = np.asarray(jax.jit(function)(table, ids))
@@ -206,15 +265,15 @@ def test_dropout_keeps_the_mean(backend):
     assert abs(y.mean() - 1) < 0.02
 
 
-def test_a_named_implementation_is_never_replaced():
-    x = normal(1, 2, 2, 4)
-    with pytest.raises(BackendError, match=r"no implementation 'triton'.*auto, plain, xla"):
-        ops.attention(x, x, x, implementation="triton")
-
-
 def test_attention_names_the_shapes_that_do_not_fit():
     q, k = normal(1, 2, 3, 4), normal(1, 2, 2, 4)
     with pytest.raises(InputError, match="multiple of kv_heads"):
         ops.attention(q, k, k)
     with pytest.raises(InputError, match=r"key_mask must be bool\[1, 2\]"):
         ops.attention(k, k, k, key_mask=np.zeros((1, 2)))
+    with pytest.raises(InputError, match=r"segment_ids must be integers of shape \[1, 2\]"):
+        ops.attention(k, k, k, segment_ids=np.zeros((1, 2)))
+    with pytest.raises(InputError, match="one query a row, got 2"):
+        ops.decode_attention(k, k, k, [1])
+    with pytest.raises(InputError, match="k must be a whole number from 1 to 4"):
+        ops.top_k(k, 5)

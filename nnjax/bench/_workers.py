@@ -1,0 +1,85 @@
+"""Tasks in child processes, because a faulty kernel can hang a GPU or end its whole process."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from nnjax._process import environment
+
+Message = dict[str, Any]
+
+
+class Worker:
+    """`python -m module`, which calls `serve`. It starts when needed, and again after a failure."""
+
+    def __init__(self, module: str, *arguments: str) -> None:
+        self._command: Sequence[str] = [sys.executable, "-P", "-m", module, *arguments]
+        self._process: subprocess.Popen[str] | None = None
+
+    def __enter__(self) -> Self:
+        self._log = tempfile.TemporaryFile()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        self._log.close()
+
+    def ask(self, task: Message, *, patience: float, deadline: float) -> Message:
+        """The answer, which has a `status`. No task outlasts `patience` seconds or the deadline.
+
+        The status is `late` if the deadline came, and `lost` if the child died or fell silent.
+        """
+        if (left := deadline - time.monotonic()) <= 0:
+            return {"status": "late", "note": "out of time"}
+        process = self._process = self._process or self._start()
+        assert process.stdin is not None
+        assert process.stdout is not None
+        started, timer = time.monotonic(), threading.Timer(min(patience, left), process.kill)
+        timer.start()
+        try:
+            with suppress(OSError):
+                print(json.dumps(task), file=process.stdin, flush=True)
+            line = process.stdout.readline()
+        finally:
+            timer.cancel()
+        if line.endswith("\n"):
+            answer = json.loads(line)
+        elif time.monotonic() >= deadline:
+            answer = {"status": "late", "note": "out of time"}
+        elif time.monotonic() - started >= patience:
+            answer = {"status": "lost", "note": f"no answer in {patience:.0f} s"}
+        else:
+            answer = {"status": "lost", "note": f"the process died: {self._last_words()}"}
+        if answer["status"] not in ("ok", "skipped"):  # a GPU stays broken after an illegal access
+            self._stop()
+        return answer
+
+    def _start(self) -> "subprocess.Popen[str]":
+        env = environment(XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        return subprocess.Popen(self._command, env=env, text=True, **pipes)
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            with suppress(OSError), process:
+                process.kill()
+
+    def _last_words(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
+
+
+def serve(answer: Callable[..., Message]) -> None:
+    """The child's loop: `answer(**task)` for each line of input."""
+    channel = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # compilers print too
+    for line in sys.stdin:
+        print(json.dumps(answer(**json.loads(line))), file=channel, flush=True)

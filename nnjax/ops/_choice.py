@@ -1,0 +1,135 @@
+"""The choice of an operation's form: a named one runs or raises, and `auto` goes by evidence."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+
+from nnjax.errors import BackendError
+from nnjax.ops import _kernels, _timings
+from nnjax.ops._timings import Work
+from pallas_kernels.target import Target, current_target
+
+Form = Callable[..., Any]
+_ALWAYS = ("auto", "plain", "xla")
+_WITH_A_KERNEL = (*_ALWAYS, "pallas", "triton", "pallas_interpret")
+IMPLEMENTATIONS = (*_WITH_A_KERNEL, "cudnn", "mosaic", "mosaic_interpret")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The implementation that one call of an operation got, and why."""
+
+    work: Work
+    implementation: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.work.op}: {self.implementation} ({self.reason})"
+
+
+_made: ContextVar[list[Choice] | None] = ContextVar("choices", default=None)
+
+
+def explain(function: Callable[..., Any], *arguments: Any) -> list[Choice]:
+    """The choices made in tracing `function(*arguments)`, which is not run.
+
+    A jitted function that it calls, and that JAX has traced before, adds none.
+
+    >>> from nnjax.ops import gelu
+    >>> print(*explain(gelu, jax.numpy.ones(3)))
+    gelu: xla (its only fast form)
+    """
+    made: list[Choice] = []
+    token = _made.set(made)
+    try:
+        jax.eval_shape(lambda *arguments: function(*arguments), *arguments)
+    finally:
+        _made.reset(token)
+    return list(dict.fromkeys(made))
+
+
+def implementations(op: str) -> tuple[str, ...]:
+    """The names that an operation takes."""
+    if op == "attention":
+        return IMPLEMENTATIONS
+    return _WITH_A_KERNEL if op in _kernels.KERNELS else _ALWAYS
+
+
+def narrow(op: str, implementation: str) -> str:
+    """What a layer passes on: its own implementation if `op` has such a form, and else `auto`."""
+    foreign = implementation in IMPLEMENTATIONS and implementation not in implementations(op)
+    return "auto" if foreign else implementation
+
+
+def choose(
+    work: Work,
+    implementation: str,
+    *,
+    obstacle: Callable[[str], str | None] = lambda name: None,
+    **forms: Form,
+) -> Form:
+    """The form to call. `forms["kernel"]` takes the kernel first, and fits the arrays to it.
+
+    `obstacle(name)` gives the operation's own reasons why a kernel or cuDNN cannot take this call.
+    """
+    name = implementation.partition(":")[0] if isinstance(implementation, str) else implementation
+    if name not in implementations(work.op) or (
+        name != implementation and name not in _kernels.BACKENDS
+    ):
+        raise BackendError(
+            f"{work.op} has no implementation {implementation!r}. "
+            f"Use one of {', '.join(implementations(work.op))}."
+        )
+    if name in ("plain", "xla"):
+        choice = Choice(work, name, "named")
+    elif work.op not in _kernels.KERNELS:
+        choice = Choice(work, "xla", "its only fast form")
+    else:
+        choice = _resolve(work, implementation, current_target(), obstacle)
+    if (made := _made.get()) is not None:
+        made.append(choice)
+
+    chosen = choice.implementation
+    form = forms.get(chosen) or partial(forms["kernel"], _kernels.bind(chosen, work))
+    if name == "auto" and chosen != "xla":  # the arrays may be on the CPU after all
+        branches = {current_target().platform: form}
+        return partial(jax.lax.platform_dependent, default=forms["xla"], **branches)
+    return form
+
+
+def _resolve(
+    work: Work, implementation: str, target: Target, own_obstacle: Callable[[str], str | None]
+) -> Choice:
+    name = implementation.partition(":")[0]
+    if name == "auto" and not target.is_gpu:
+        return Choice(work, "xla", "no GPU")
+    preferred = {"auto": ("cudnn", "xla"), "pallas": ("mosaic", "triton")}.get(name, (name,))
+    allowed = ("triton", "mosaic", *preferred) if name == "auto" else preferred
+
+    def obstacle(name: str) -> str | None:
+        if name not in implementations(work.op):
+            return "there is none"
+        if name == "xla":
+            return None
+        general = _kernels.obstacle(name, work, target) if name in _kernels.BACKENDS else None
+        return general or own_obstacle(name) or (None if work.size * work.width else "it is empty")
+
+    if name == implementation:
+        for timed in _timings.ranking(work, target.kind):
+            kind = timed.partition(":")[0]
+            if kind in allowed and not obstacle(kind) and timed in _kernels.variants(kind, work):
+                return Choice(work, timed, f"timed fastest on {target.kind}")
+    for kind in preferred:
+        if not (reason := obstacle(kind)):
+            full_name = (
+                _kernels.variants(kind, work)[0] if name == implementation else implementation
+            )
+            return Choice(work, full_name, "named" if kind == name else f"untimed on {target.kind}")
+    remedy = (
+        "" if target.is_gpu or name == "cudnn" else ", or pallas_interpret to simulate a kernel"
+    )
+    raise BackendError(f"{work.op} cannot run as {name!r}: {reason}. Use auto{remedy}.")

@@ -1,0 +1,66 @@
+"""Attention for one new token a row, over a cache that rows fill to different lengths."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from nnjax.errors import InputError
+from nnjax.ops import _attention
+from nnjax.ops._choice import Form, Work, choose
+from pallas_kernels.visibility import Visibility
+
+
+def decode_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    lengths: ArrayLike,
+    *,
+    layer: jax.Array | int | None = None,
+    implementation: str = "auto",
+) -> jax.Array:
+    """`attention` for q [batch, 1, heads, dim] over the first `lengths` [batch] keys of each row.
+
+    k and v are [batch, capacity, kv_heads, dim]. With `layer` they have a leading axis of layers,
+    as in a `KVCache`, which a kernel reads in place. The kernel is forward only: derivatives are
+    those of the `xla` form.
+
+    >>> cache = jnp.ones((2, 16, 1, 8))
+    >>> decode_attention(jnp.ones((2, 1, 4, 8)), cache, cache, [3, 16]).shape
+    (2, 1, 4, 8)
+    """
+    if layer is None:
+        k, v, layer = k[None], v[None], 0
+    _attention.check_shapes(q, *(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in (k, v)))
+    if q.shape[1] != 1:
+        raise InputError(
+            f"decode_attention takes one query a row, got {q.shape[1]}; use attention."
+        )
+    if isinstance(layer, int) and not 0 <= layer < len(k):
+        raise InputError(f"layer must be from 0 to {len(k) - 1}, got {layer}.")
+    lengths = _attention.check_integers("lengths", lengths, q.shape[:1])
+    work = Work("decode_attention", k.dtype.name, q.shape[3], len(q) * k.shape[2])
+    form = choose(work, implementation, plain=_plain, xla=_xla, kernel=_kernel)
+    return form(q, jnp.asarray(k), jnp.asarray(v), lengths, jnp.asarray(layer, jnp.int32))
+
+
+def _by(
+    form: Form, q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, layer: jax.Array
+) -> jax.Array:
+    k, v = (jax.lax.dynamic_index_in_dim(x, layer, keepdims=False) for x in (k, v))
+    return form(q, k, v, Visibility(lengths[:, None] - 1))
+
+
+_plain, _xla = partial(_by, _attention.plain), partial(_by, _attention.xla)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _kernel(run: Form, q: jax.Array, *cache: jax.Array) -> jax.Array:
+    return run(q[:, 0], *cache)[:, None]
+
+
+@_kernel.defjvp
+def _kernel_jvp(run: Form, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    return _kernel(run, *primals), jax.jvp(_xla, primals, tangents)[1]

@@ -1,0 +1,100 @@
+"""All use of the Triton backend, which JAX has deprecated: starting a kernel, loading and storing.
+
+A kernel gets whole arrays and names the tiles that it wants. Triton checks no bounds and its tiles
+are powers of two, so `load` and `store` mask whatever overhangs an array.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+from pallas_kernels.launch import Launch
+from pallas_kernels.target import current_target
+
+Ref = Any
+Carry = TypeVar("Carry")
+SMALLEST_FACTOR = 16  # each side of a matrix product
+
+
+def call(
+    kernel: Callable[..., None], launch: Launch, grid: tuple[int, ...], *outputs: Any, **static: Any
+) -> Callable[..., tuple[jax.Array, ...]]:
+    """`kernel(tiles, *input_refs, *output_refs, **static)` over a grid, first axis fastest."""
+    # An AMD GPU has too little shared memory for more than one stage.
+    stages = 1 if current_target().platform == "rocm" else launch.tiles.stages
+    return pl.pallas_call(
+        functools.partial(kernel, launch.tiles, **static),
+        out_shape=tuple(jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs),
+        grid=grid,
+        compiler_params=triton.CompilerParams(num_warps=launch.tiles.warps, num_stages=stages),
+        interpret=launch.interpret,
+        name=kernel.__name__.lstrip("_"),
+    )
+
+
+def tile(index: jax.Array | int, size: int) -> pl.Slice:
+    """One of an axis's consecutive tiles. It must start inside the axis, and may overhang."""
+    return pl.Slice(jnp.int32(index) * size, size)  # Pallas lets only a traced slice overhang
+
+
+def loop(count: Any, body: Callable[[Any, Any], Carry], carry: Any) -> Carry:
+    """`carry = body(step, carry)` for `count` steps. A single step needs no loop."""
+    if isinstance(count, int) and count == 1:
+        return body(0, carry)
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
+
+
+def positions(span: pl.Slice) -> jax.Array:
+    """The indices in a tile."""
+    return span.start + jnp.arange(span.size, dtype=jnp.int32)
+
+
+def load(ref: Ref, *index: Any, fill: float = 0, where: jax.Array | None = None) -> jax.Array:
+    """`ref[index]`, for integers and tiles, with `fill` past the edges and outside `where`."""
+    mask = _inside(ref, index, where)
+    other = None if mask is None else jnp.asarray(fill, ref.dtype)
+    return triton.load(ref.at[index], mask=mask, other=other)
+
+
+def gather(ref: Ref, rows: jax.Array, columns: pl.Slice, where: jax.Array) -> jax.Array:
+    """A tile of the given rows of a matrix, with zeros for those outside `where`."""
+    column = positions(columns)[None, :]
+    mask = where[:, None] & (column < ref.shape[1])
+    return triton.load(ref.at[rows[:, None], column], mask=mask, other=jnp.zeros((), ref.dtype))
+
+
+def store(ref: Ref, *index: Any, value: jax.Array) -> None:
+    """`ref[index] = value` in the array's dtype, dropping what lies past the edges."""
+    triton.store(ref.at[index], value.astype(ref.dtype), mask=_inside(ref, index))
+
+
+def dot(
+    a: jax.Array, b: jax.Array, contract: tuple[int, int] = (1, 0), exact: bool = False
+) -> jax.Array:
+    """The float32 product of two matrices along the given axes, with `a` rounded to `b`'s dtype.
+
+    Unless `exact`, float32 factors follow `jax.default_matmul_precision`, as they do in XLA.
+    """
+    a = a.astype(b.dtype)
+    if not current_target().is_gpu:  # XLA's CPU backend lacks some products of 16-bit factors
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    axes = ((contract[0],), (contract[1],)), ((), ())
+    return jax.lax.dot_general(
+        a, b, axes, "highest" if exact else None, preferred_element_type=jnp.float32
+    )
+
+
+def _inside(ref: Ref, index: tuple[Any, ...], where: jax.Array | None = None) -> jax.Array | None:
+    spans = [pair for pair in zip(index, ref.shape, strict=True) if isinstance(pair[0], pl.Slice)]
+    shape = tuple(span.size for span, _ in spans)
+    masks = [] if where is None else [jnp.broadcast_to(where, shape)]
+    for axis, (span, extent) in enumerate(spans):
+        if extent % span.size:
+            masks.append(jax.lax.broadcast_in_dim(positions(span) < extent, shape, [axis]))
+    return functools.reduce(operator.and_, masks) if masks else None

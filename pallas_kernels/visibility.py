@@ -1,0 +1,126 @@
+"""Which keys each query sees, in memory linear in the lengths, and which tiles that leaves."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+HIDDEN = -(2**31)  # the id of a key that no query sees
+Carry = TypeVar("Carry")
+
+
+def across(x: jax.Array, like: jax.Array, axis: int = -2) -> jax.Array:
+    """Repeat a value for each row (or with `axis=-1`, each column) over a tile."""
+    kept = [*range(like.ndim - 2), like.ndim + axis]
+    return jax.lax.broadcast_in_dim(x, like.shape, kept)
+
+
+class Visibility(NamedTuple):
+    """Query `i` sees key `j` if `j <= last[i]` and, where there are ids, their ids are equal.
+
+    That covers causal masks, caches, padding and packed sequences. All three are int32, and
+    `last` may have one row for the whole batch.
+    """
+
+    last: Any  # [batch, queries], below the number of keys
+    query_ids: Any = None  # [batch, queries]
+    key_ids: Any = None  # [batch, keys]
+
+    def mask(self, keys: jax.Array, by_key: bool = False) -> jax.Array:
+        """From each entry's key, for [..., queries, keys] or with `by_key` [..., keys, queries]."""
+        query_axis, key_axis = (-1, -2) if by_key else (-2, -1)
+        visible = keys <= across(self.last, keys, query_axis)
+        if self.key_ids is None:
+            return visible
+        query_ids = across(self.query_ids, keys, query_axis)
+        return visible & (query_ids == across(self.key_ids, keys, key_axis))
+
+    def whole(self, keys: int, start: jax.Array | int = 0) -> jax.Array:
+        """The mask [batch or 1, queries, keys], for consecutive keys from `start`."""
+        shape = (len(self.last if self.key_ids is None else self.key_ids), self.last.shape[1], keys)
+        return self.mask(start + jax.lax.broadcasted_iota(jnp.int32, shape, 2))
+
+
+class Walk(NamedTuple):
+    """The neighbouring tiles, up to `end`, that one row or column of tiles must visit.
+
+    Their order does not matter, so the walk starts at `first`, with the `clean` tiles that hide
+    nothing and need no mask, and wraps around.
+    """
+
+    first: jax.Array
+    end: jax.Array
+    clean: jax.Array
+    steps: jax.Array
+
+    @classmethod
+    def read(cls, walks_ref: Any, row: jax.Array, tile: jax.Array) -> Self:
+        """One walk from the table that `plan` made, inside a kernel."""
+        return cls(*(walks_ref[row, tile, field] for field in range(4)))
+
+    def tile(self, step: jax.Array) -> jax.Array:
+        """The tile to visit at a step."""
+        tile = self.first + step
+        return jnp.where(tile < self.end, tile, tile - self.steps)
+
+    def fold(self, visit: Callable[[jax.Array, Any, bool], Carry], carry: Any) -> Carry:
+        """Apply `visit(step, carry, masked)` at each step."""
+        carry = jax.lax.fori_loop(0, self.clean, lambda step, c: visit(step, c, False), carry)
+        return jax.lax.fori_loop(
+            self.clean, self.steps, lambda step, c: visit(step, c, True), carry
+        )
+
+
+class Route(NamedTuple):
+    """What one pass over the tiles needs. Every array has a row for each of the batch."""
+
+    seen: Visibility  # lengthened to whole tiles
+    walks: jax.Array  # [batch, tiles, 4]: a `Walk` for each tile that a program holds
+
+
+def plan(
+    seen: Visibility, batch: int, keys: int, tile: tuple[int, int], *, by_key: bool = False
+) -> Route:
+    """The route for tiles of (held, walked) positions: queries and keys, or `by_key` the reverse.
+
+    Only each tile's extremes are compared, so a walk may hold a tile that turns out hidden, but
+    never misses one. A mask that is known while tracing is planned then, and costs no launches.
+    """
+    xp: Any = jnp if any(isinstance(x, jax.Array) for x in seen) else np
+    queries_each, keys_each = tile[::-1] if by_key else tile
+
+    def pad(x: Any, length: int, size: int) -> Any:
+        """With copies of the last entry, which add no tile to a walk."""
+        if x is None or not (missing := length + -length % size - x.shape[1]):
+            return x
+        return xp.concatenate([x, xp.broadcast_to(x[:, -1:], (len(x), missing))], axis=1)
+
+    def extremes(x: Any, size: int, axis: int) -> tuple[Any, Any]:
+        tiles = x.reshape(len(x), -1, size)
+        return xp.expand_dims(tiles.min(-1), axis), xp.expand_dims(tiles.max(-1), axis)
+
+    last, query_ids = (pad(x, seen.last.shape[1], queries_each) for x in seen[:2])
+    seen = Visibility(last, query_ids, pad(seen.key_ids, keys, keys_each))
+    starts = xp.arange(0, keys, keys_each, dtype=np.int32)
+    nearest, furthest = extremes(seen.last, queries_each, 2)
+    needed, clean = starts <= furthest, starts + keys_each - 1 <= nearest  # [batch, query, key]
+    if seen.key_ids is not None:
+        query_low, query_high = extremes(seen.query_ids, queries_each, 2)
+        key_low, key_high = extremes(seen.key_ids, keys_each, 1)
+        needed = needed & (key_low <= query_high) & (query_low <= key_high)
+        clean = clean & (key_high <= query_low) & (query_high <= key_low)
+    if by_key:
+        needed, clean = needed.swapaxes(1, 2), clean.swapaxes(1, 2)
+
+    index = xp.arange(needed.shape[2], dtype=np.int32)
+    end = xp.where(needed, index + 1, 0).max(-1)
+
+    def first_where(condition: Any) -> Any:
+        return xp.where(condition, index, end[..., None]).min(-1)
+
+    start, first = first_where(needed), first_where(clean)
+    after_clean = first_where(~clean & (index > first[..., None]))
+    route = Route(seen, xp.stack([first, end, after_clean - first, end - start], axis=-1))
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape[1:])), route)

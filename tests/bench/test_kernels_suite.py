@@ -1,0 +1,120 @@
+import json
+import time
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+from nnjax import ops
+from nnjax.bench import _kernel_trials, _kernels
+from nnjax.bench._workers import Worker
+from nnjax.bench._workloads import workloads
+from nnjax.ops import _timings
+from nnjax.runtime import Backend
+from tests.helpers import H100, needs_kernels, pretend, run_nnjax
+
+pytestmark = needs_kernels
+
+
+def test_a_rehearsal_checks_then_times_every_tiling_and_keeps_the_rows(tmp_path):
+    flags = ("--quick", "--case", "rms_norm", "--backend", "cpu")
+    done = run_nnjax("bench", "kernels", *flags, cwd=tmp_path)
+    rows = list(map(json.loads, (tmp_path / "runs/kernels.ndjson").read_text().splitlines()))
+    assert "rehearsal" in done.stderr
+    assert all(row["subject"] in done.stdout for row in rows)
+
+    checked = {row["subject"]: row for row in rows if row["case"].endswith("conformance")}
+    assert [row["status"] for row in checked.values()] == ["ok", "skipped", "ok"]
+    assert "needs an NVIDIA or AMD GPU" in checked["triton"]["note"]
+    (copy,) = (row["value"] for row in rows if row["subject"] == "copy")
+    timed = [row for row in rows if row["case"].endswith("bfloat16") and row["status"] == "ok"]
+    assert sum(row["subject"].startswith("pallas_interpret:") for row in timed) == 3
+    for row in timed:  # five passes over 16 x 4096 entries of two bytes
+        assert row["share"] == pytest.approx(5 * 16 * 4096 * 2 / (1e3 * row["value"]) / copy)
+        assert row["speedup"] == pytest.approx(row["value"] / timed[0]["value"])
+        assert 0 < row["error"] < 2e-2
+
+
+def test_a_wrong_tiling_is_reported_and_not_timed(monkeypatch):
+    bind = ops._kernels.bind
+
+    def spoil(name, work):
+        return (
+            (lambda *inputs: 1.1 * bind(name, work)(*inputs)) if "w4" in name else bind(name, work)
+        )
+
+    monkeypatch.setattr(ops._kernels, "bind", spoil)
+    index = next(i for i, load in enumerate(workloads(True)) if load.case.op == "rms_norm")
+    with jax.default_device(jax.devices("cpu")[0]):
+        answer = _kernel_trials.measure(index, ["pallas_interpret"])
+    kernels = [result for name, result in answer["results"].items() if ":" in name]
+    assert answer["status"] == "failed"
+    assert [(r["status"], "value" in r) for r in kernels] == [
+        ("ok", True),
+        ("failed", False),
+        ("ok", True),
+    ]
+
+
+class ScriptedGpu:
+    """Answers as a GPU would on which Triton's RMSNorm is fast and its LayerNorm is wrong."""
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def ask(self, task, **limits):
+        if task["task"] == "check":
+            op = _kernels.CASES[task["case"]].op
+            wrong = (op, task["implementation"], task["dtype"]) == (
+                "layer_norm",
+                "triton",
+                "float16",
+            )
+            return {"status": "failed" if wrong else "ok", "error": 0.0, "note": "wrong"}
+        if task["task"] == "ceilings":
+            return {"status": "ok", "rates": {"copy": 3e12}}
+        load = workloads(False)[task["index"]]
+        rows, width = load.case.shapes[0]
+        work = ops._timings.Work(load.case.op, load.dtype, width, rows)
+        names = [ops._kernels.variants(name, work)[-1] for name in task["names"]] + ["PyTorch"]
+        results = {name: {"value": 9.0 - i} for i, name in enumerate(names)}
+        return {"status": "ok", "work": vars(work), "results": results}
+
+
+def test_only_what_passed_every_case_reaches_auto(tmp_path, monkeypatch):
+    monkeypatch.setenv("NNJAX_KERNEL_TIMINGS", str(tmp_path / "timings.json"))
+    monkeypatch.setattr(_kernels, "Worker", lambda *command: ScriptedGpu())
+    gpu = Backend("cuda", (SimpleNamespace(device_kind=H100),))
+    suite = _kernels.Suite(gpu, ["rms_norm", "layer_norm"])
+    failed = [(row.case, row.subject) for row in suite.run() if row.status == "failed"]
+    assert failed == [("layer_norm: conformance", "triton")]
+
+    _timings.save(suite.records)
+    with pretend(H100):
+        (rms,) = ops.explain(ops.rms_norm, jax.ShapeDtypeStruct((8, 1024, 4096), "bfloat16"))
+        (layer,) = ops.explain(ops.layer_norm, jax.ShapeDtypeStruct((65536, 768), "bfloat16"))
+    assert (rms.implementation, layer.implementation) == ("triton:1x4096w16s1", "xla")
+
+
+def test_a_worker_outlives_a_crash_and_a_hang(tmp_path, monkeypatch):
+    (tmp_path / "child.py").write_text(
+        "import json, os, sys, time\n"
+        "for task in map(json.loads, sys.stdin):\n"
+        "    task == 'crash' and sys.exit('illegal address')\n"
+        "    task == 'hang' and time.sleep(600)\n"
+        "    print(json.dumps({'status': 'ok', 'pid': os.getpid()}), flush=True)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Worker("child") as worker:
+
+        def ask(task, patience=60, seconds=600):
+            return worker.ask(task, patience=patience, deadline=time.monotonic() + seconds)
+
+        assert (first := ask("work")) == ask("work")
+        assert ask("crash") == {"status": "lost", "note": "the process died: illegal address"}
+        assert ask("hang", patience=1) == {"status": "lost", "note": "no answer in 1 s"}
+        assert ask("hang", seconds=0.3)["status"] == ask("work", seconds=0)["status"] == "late"
+        assert ask("work")["pid"] != first["pid"]

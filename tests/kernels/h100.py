@@ -1,0 +1,161 @@
+"""Compiling for an H100 on a machine with no GPU. Run in a process of its own, by test_compile.py.
+
+`python -m tests.kernels.h100 NAME` prints a JSON line for each program, and ptxas's report on
+standard error.
+"""
+
+import json
+import logging
+import re
+import sys
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from nnjax import ops
+from nnjax.bench._workloads import workloads
+from nnjax.decoding import Sampling, sample
+from nnjax.losses import next_token_loss
+from nnjax.models import Decoder
+from nnjax.ops import _kernels
+from pallas_kernels.target import current_target
+
+CHIP = {  # NVIDIA's figures for the H100 SXM
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 64 * 1024,
+    "registers_per_core_limit": 64 * 1024,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    "shared_memory_per_core": 228 * 1024,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "l2_cache_size": 50 * 2**20,
+    "device_memory_size": 79 * 2**30,
+    "memory_bandwidth": 3350 * 10**9,
+    "driver_version": '"13.0.0"',
+    "runtime_version": '"13.0.0"',
+    "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
+}
+GPT2 = Decoder.gpt2(vocab=50257, width=768, depth=12, heads=12, context=1024)
+LLAMA = Decoder.llama(
+    vocab=128256, width=4096, depth=8, heads=32, kv_heads=8, hidden=14336, context=8192
+)
+
+
+def mesh_of(count):
+    fields = " ".join(f"{name}: {value}" for name, value in CHIP.items())
+    config = (
+        f'gpu_device_info {{ {fields} }} platform_name: "CUDA" '
+        'device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }'
+    )
+    found = topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology=f"1x1x{count}"
+    )
+    return Mesh(found.devices, ("batch",))
+
+
+def build(label, function, shared, batch, gpus=1):
+    mesh = mesh_of(gpus)
+
+    def place(tree, *spec):
+        sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree
+        )
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        compiled = jax.jit(function).lower(place(shared), place(batch, "batch")).compile()
+    text = compiled.as_text()
+    report = {
+        "label": label,
+        "targets": sorted(set(re.findall(r'custom_call_target="([^"]*)"', text))),
+        "collectives": sorted(set(re.findall(r" (all-[a-z]+|collective-permute)", text))),
+        "bytes": compiled.memory_analysis().temp_size_in_bytes,
+    }
+    print("\n" + json.dumps(report), flush=True)
+
+
+def shapes(model, dtype):
+    params = jax.eval_shape(lambda: model.init(jax.random.key(0)))
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype), params)
+
+
+def train(model, implementation, dtype, gpus=1):
+    loss = next_token_loss(replace(model, implementation=implementation))
+    windows = jax.ShapeDtypeStruct((2, model.context + 1), jnp.int32)
+    build("train", jax.grad(loss, has_aux=True), shapes(model, dtype), windows, gpus)
+
+
+def decode():
+    model = replace(LLAMA, implementation="pallas")
+    cache = jax.eval_shape(lambda: model.init_cache(8, jnp.bfloat16))
+
+    def step(state, tokens):
+        logits, cache = model.apply(state[0], tokens, cache=state[1])
+        return sample(logits, jax.random.key(0), Sampling(top_k=9), implementation="pallas"), cache
+
+    build(
+        "decode",
+        step,
+        (shapes(model, jnp.bfloat16), cache),
+        jax.ShapeDtypeStruct((8, 1), jnp.int32),
+    )
+
+
+def widest_heads():
+    def gradients(implementation, _, batch):
+        *inputs, ids = batch
+        attend = partial(ops.attention, causal=True, implementation=implementation, segment_ids=ids)
+        out, pull_back = jax.vjp(attend, *inputs)
+        return pull_back(out)
+
+    q, k = (jax.ShapeDtypeStruct((2, 1000, heads, 256), jnp.float16) for heads in (8, 2))
+    ids = jax.ShapeDtypeStruct((2, 1000), jnp.int32)
+    for implementation in ("triton", "mosaic"):
+        build(implementation, partial(gradients, implementation), (), (q, k, k, ids))
+
+
+def benchmark():
+    """Every tiling that `nnjax bench kernels` would time."""
+    for workload in workloads(small=False):
+        case = workload.case
+        inputs = [jax.ShapeDtypeStruct(shape, workload.dtype) for shape in case.shapes]
+        y = jax.eval_shape(partial(case.forward, "xla"), case.arrays, *inputs)
+        work = ops.explain(partial(case.forward, "xla"), case.arrays, *inputs)[0].work
+        with jax.sharding.use_abstract_mesh(mesh_of(1).abstract_mesh):
+            target = current_target()
+        for name in ("triton", "mosaic")[: 1 + (case.op == "attention")]:
+            for variant in (
+                () if _kernels.obstacle(name, work, target) else _kernels.variants(name, work)
+            ):
+
+                def call(arguments, _, variant=variant, case=case):
+                    return case.both_ways(variant, *arguments)
+
+                build(f"{workload} {variant}", call, (case.arrays, y, *inputs), ())
+
+
+PROGRAMS = {
+    "gpt2-triton-f32": partial(train, GPT2, "triton", jnp.float32),
+    "gpt2-pallas-two-gpus": partial(train, GPT2, "pallas", jnp.bfloat16, gpus=2),
+    "llama-triton": partial(train, LLAMA, "triton", jnp.bfloat16),
+    "llama-pallas": partial(train, LLAMA, "pallas", jnp.bfloat16),
+    "decode": decode,
+    "widest-heads": widest_heads,
+    "benchmark": benchmark,
+}
+
+if __name__ == "__main__":
+    logging.disable()  # the plugin reports that it found no GPU
+    jax.config.update("jax_platforms", "cpu")
+    PROGRAMS[sys.argv[1]]()

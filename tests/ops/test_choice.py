@@ -1,0 +1,174 @@
+"""A named implementation runs or raises, and `auto` goes by what was timed."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from nnjax import ops, reference
+from nnjax.errors import BackendError, InputError
+from nnjax.ops import _timings
+from nnjax.ops._timings import Record, Work
+from tests.helpers import GPT2, H100, MI300X, assert_close, needs_kernels, normal, pretend
+
+pytestmark = needs_kernels
+NORM = Work("rms_norm", "float32", 768, 1024)
+FAST, SLOW = "triton:2x1024w8s1", "triton:2x1024w4s1"
+A100 = "NVIDIA A100-SXM4-80GB"
+
+
+@pytest.fixture
+def timings(tmp_path, monkeypatch):
+    monkeypatch.setenv("NNJAX_KERNEL_TIMINGS", str(tmp_path / "new folder" / "timings.json"))
+    monkeypatch.setattr(_timings, "_SHIPPED", tmp_path / "shipped.json")
+
+    def store(times, work=NORM, **changes):
+        _timings.save([replace(Record(H100, _timings.jax_series(), work, times), **changes)])
+
+    return store
+
+
+def norm_gets(implementation="auto", shape=(1024, 768), dtype="float32", kind=H100):
+    with pretend(kind):
+        call = partial(ops.rms_norm, implementation=implementation)
+        return ops.explain(call, jax.ShapeDtypeStruct(shape, dtype))[0].implementation
+
+
+def attention_gets(implementation, kind=H100, dtype="bfloat16", dim=64, keys=256, **options):
+    q, k = (jax.ShapeDtypeStruct((1, length, 2, dim), dtype) for length in (256, keys))
+    with pretend(kind):
+        call = partial(ops.attention, implementation=implementation, **options)
+        return ops.explain(call, q, k, k)[0].implementation.partition(":")[0]
+
+
+def test_auto_takes_no_kernel_on_trust(timings):
+    assert (norm_gets(), norm_gets("pallas"), norm_gets(FAST)) == ("xla", SLOW, FAST)
+
+
+def test_auto_takes_the_fastest_that_was_timed_on_like_work(timings):
+    timings({"xla": 10, SLOW: 9, FAST: 8})
+    assert norm_gets() == norm_gets("triton") == norm_gets(shape=(2, 2000, 1000)) == FAST
+    unlike = [{"shape": (5000, 768)}, {"shape": (1024, 1025)}, {"dtype": "float16"}, {"kind": A100}]
+    assert [norm_gets(**other) for other in unlike] == ["xla"] * 4
+
+    timings({"xla": 1, FAST: 2}, replace(NORM, size=256))  # nearer to 300 rows, where XLA won
+    assert (norm_gets(shape=(300, 768)), norm_gets("pallas", (300, 768))) == ("xla", FAST)
+    assert norm_gets() == FAST
+
+
+def test_auto_ignores_another_jax_a_retired_tiling_and_the_interpreter(timings):
+    timings({"xla": 10, FAST: 1}, jax="0.9")
+    assert norm_gets() == "xla"
+    timings({"xla": 10, "triton:7x7w7s7": 1, "pallas_interpret:2x1024w4s1": 2, "mosaic": 3})
+    assert norm_gets() == "xla"
+
+
+def test_your_timings_come_before_the_shipped_ones(timings):
+    timings({"xla": 10, FAST: 1})
+    _timings.user_file().rename(_timings._SHIPPED)
+    assert norm_gets() == FAST
+    timings({"xla": 1, FAST: 10})
+    assert norm_gets() == "xla"
+
+
+def test_auto_lowers_to_the_kernel_on_a_gpu_and_still_runs_on_the_cpu(timings, monkeypatch):
+    timings({"xla": 10, FAST: 1})
+    x = normal(1024, 768)
+    with pretend(H100):
+        traced = jax.jit(lambda x: ops.rms_norm(x)).trace(x)
+        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
+        target = ops._choice.current_target()
+    monkeypatch.setattr(ops._choice, "current_target", lambda: target)
+    with jax.default_device(jax.devices("cpu")[0]):
+        y, pull_back = jax.vjp(jax.jit(lambda x: ops.rms_norm(x)), x)
+        expected, backward = reference.rms_norm(x, np.ones(768))
+        assert_close((y, pull_back(x[::-1])[0]), (expected, backward(x[::-1])[0]))
+
+
+def test_untimed_attention_goes_to_cudnn_where_that_applies(timings, monkeypatch):
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, k, v, **options: q)
+    assert attention_gets("auto") == attention_gets("auto", causal=True) == "cudnn"
+    others = [{"dtype": "float32"}, {"kind": MI300X}, {"key_mask": np.ones((1, 256), bool)}]
+    others += [{"causal": True, "keys": 300}]
+    assert [attention_gets("auto", **other) for other in others] == ["xla"] * 4
+
+    def absent(*inputs, **options):
+        raise RuntimeError("cuDNN is not detected.")
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", absent)
+    assert attention_gets("auto") == "xla"
+    with pytest.raises(BackendError, match="cuDNN is not detected"):
+        attention_gets("cudnn")
+
+
+@pytest.mark.core
+def test_pallas_is_mosaic_where_that_can_run(timings):
+    assert attention_gets("pallas") == ("mosaic" if jax.__version_info__ >= (0, 11) else "triton")
+    others = [{"dtype": "float32"}, {"kind": A100}, {"kind": "NVIDIA B200"}, {"kind": MI300X}]
+    assert [attention_gets("pallas", **other) for other in others] == ["triton"] * 4
+    timings({"triton:64x64w4s2+64x64w4s2": 1}, Work("attention", "bfloat16", 64, 256, "full"))
+    assert attention_gets("pallas") == "triton"
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (partial(attention_gets, "triton", dim=264), "up to 256 features, not 264"),
+        (partial(attention_gets, "mosaic", kind=A100), "Hopper|jax 0.11"),
+        (partial(attention_gets, "cudnn", dtype="float32"), "bfloat16 or float16, not float32"),
+        (partial(attention_gets, "cudnn", causal=True, keys=9), "as many queries as keys"),
+        (partial(norm_gets, "pallas", dtype="int32"), "not int32"),
+        (partial(norm_gets, "pallas", shape=(0, 8)), "it is empty"),
+        (partial(norm_gets, "mosaic"), "no implementation 'mosaic'.*auto, plain, xla, pallas"),
+        (partial(norm_gets, "xla:1"), "no implementation"),
+        (partial(norm_gets, None), "no implementation None"),
+        (partial(norm_gets, "triton:3x3"), f"no tiling 'triton:3x3'. Use {SLOW}"),
+        (lambda: ops.linear(np.eye(2), np.eye(2), implementation="pallas"), "auto, plain, xla.$"),
+        (lambda: ops.top_k(normal(300), 257, implementation="pallas_interpret"), "k up to 256"),
+        (
+            lambda: replace(GPT2, implementation="tirton")._norm.apply({"scale": 1}, normal(2)),
+            "tirton",
+        ),
+    ],
+)
+def test_a_named_implementation_raises_with_its_reason(call, reason):
+    with pytest.raises(BackendError, match=reason):
+        call()
+
+
+@pytest.mark.parametrize("name", ["pallas", "triton"])
+def test_a_cpu_never_falls_back_to_the_interpreter(name):
+    with jax.default_device(jax.devices("cpu")[0]):
+        with pytest.raises(BackendError, match=r"needs an NVIDIA or AMD GPU.*pallas_interpret"):
+            ops.rms_norm(normal(4), implementation=name)
+        assert ops.explain(ops.rms_norm, normal(4))[0].implementation == "xla"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-9],
+        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: text.replace("1024,", "0,"),
+        lambda text: text.replace("10", '"fast"', 1).replace('"xla": 10', '"xla": []'),
+        lambda text: "[" * 100_000,
+        lambda text: json.dumps({"version": 1, "records": [7]}),
+    ],
+)
+def test_a_damaged_file_is_named_and_neither_used_nor_overwritten(timings, damage):
+    timings({"xla": 10, FAST: 1})
+    path = _timings.user_file()
+    path.write_text(damaged := damage(path.read_text()))
+    with pytest.warns(UserWarning, match="timings.json is not a file of kernel timings"):
+        assert norm_gets() == "xla"
+    with pytest.raises(InputError, match="Move it away"):
+        timings({"xla": 1})
+    assert path.read_text() == damaged
+
+
+def test_the_shipped_timings_can_be_read():
+    assert _timings._SHIPPED.exists()
+    assert all("xla" in record.microseconds for record in _timings.read(_timings._SHIPPED))
