@@ -64,7 +64,8 @@ def _call(
 ) -> Arrays:
     @custom_vmap
     def call(*arrays: jax.Array) -> Arrays:
-        if jax.device_count() == 1 and jax.sharding.get_abstract_mesh().size <= 1:
+        mesh = jax.sharding.get_abstract_mesh()
+        if (jax.device_count() if mesh.empty else mesh.size) == 1:
             return function(*arrays)
         return _partitioned(function, ins, outs)(*arrays)
 

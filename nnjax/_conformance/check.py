@@ -11,6 +11,7 @@ import numpy as np
 
 from nnjax import ops
 from nnjax._conformance.oracles import ORACLES
+from nnjax.runtime._compiling import hasty_compilation
 
 # Relative to each array's largest entry. For 16 bits that is about five roundings.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 3e-3}
@@ -58,8 +59,10 @@ def error(case: Case, implementation: str, dtype: str = "float32") -> float:
     inputs = case.inputs(dtype)
     expected, backward = ORACLES[case.op](*(x.astype(float) for x in inputs), **case.options)
     dy = np.random.default_rng(1).standard_normal(expected.shape).astype(jnp.dtype(dtype))
+    options = hasty_compilation() if "_interpret" in implementation else None
+    program = jax.jit(partial(case.both_ways, implementation), compiler_options=options)
     with jax.default_matmul_precision("highest"):
-        actual = jax.jit(partial(case.both_ways, implementation))(case.arrays, dy, *inputs)
+        actual = program(case.arrays, dy, *inputs)
     pairs = zip(jax.device_get(actual), (expected, *backward(dy.astype(float))), strict=True)
     return float(np.max([_distance(ours.astype(float), exact) for ours, exact in pairs]))
 

@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -51,13 +50,6 @@ def choose_precision(backend: Backend) -> str:
             if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
                 return "bf16"
     return "f32"
-
-
-def hasty_compilation() -> dict[str, Any]:
-    """XLA's options for a small CPU program that runs only once."""
-    older_emitters = jax.__version_info__[:2] == (0, 10)  # three times as quick to compile
-    options = {"xla_cpu_use_fusion_emitters": False} if older_emitters else {}
-    return {"xla_backend_optimization_level": 0, **options}
 
 
 def choose_log_every(cost: Cost, backend: Backend, save_every: int | None) -> int:

@@ -18,6 +18,7 @@ from nnjax.errors import InputError, NonFiniteError
 from nnjax.formats import _folder
 from nnjax.losses import next_token_loss
 from nnjax.runtime import Backend
+from nnjax.runtime._compiling import hasty_compilation
 from nnjax.telemetry import Counts
 from nnjax.training import _sizing
 from nnjax.training._dataset import Dataset, make_dataset
@@ -240,7 +241,7 @@ class _Trainer:
             # A program that calls model.init(jax.random.key(seed)) starts from the same weights.
             return self.model.init(jax.random.key(seed)), jax.random.key(~seed)
 
-        options = _sizing.hasty_compilation() if self.small else None
+        options = hasty_compilation() if self.small else None
         with runtime.batch(self.backend, devices=1, counts=self.counts) as boundary:
             seed = boundary.put(np.uint32(self.job.recipe.seed))
             return jax.jit(initialize, compiler_options=options)(seed)

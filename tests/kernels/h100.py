@@ -78,9 +78,7 @@ def build(label, function, shared, batch, gpus=1):
     text = compiled.as_text()
     report = {
         "label": label,
-        "targets": sorted(set(re.findall(r'custom_call_target="([^"]*)"', text))),
         "collectives": sorted(set(re.findall(r" (all-[a-z]+|collective-permute)", text))),
-        "bytes": compiled.memory_analysis().temp_size_in_bytes,
     }
     print("\n" + json.dumps(report), flush=True)
 
@@ -125,6 +123,18 @@ def widest_heads():
         build(implementation, partial(gradients, implementation), (), (q, k, k, ids))
 
 
+def softmax():
+    def gradient(_, batch):
+        y, pull_back = jax.vjp(
+            partial(ops.softmax, mask=batch[1], implementation="triton"), batch[0]
+        )
+        return pull_back(y)
+
+    for shape in ((2, GPT2.heads, GPT2.context, GPT2.context), (2, 1, 8, LLAMA.vocab)):
+        mask = jax.ShapeDtypeStruct((2, 1, 1, shape[-1]), bool)
+        build("softmax", gradient, (), (jax.ShapeDtypeStruct(shape, jnp.bfloat16), mask))
+
+
 def benchmark():
     """Every tiling that `nnjax bench kernels` would time."""
     for workload in workloads(small=False):
@@ -151,6 +161,7 @@ PROGRAMS = {
     "llama-triton": partial(train, LLAMA, "triton", jnp.bfloat16),
     "llama-pallas": partial(train, LLAMA, "pallas", jnp.bfloat16),
     "decode": decode,
+    "softmax": softmax,
     "widest-heads": widest_heads,
     "benchmark": benchmark,
 }

@@ -66,7 +66,8 @@ def compile_for_h100(program):
         ("llama-pallas", MOSAIC | SHARED),
         ("widest-heads", TRITON | MOSAIC),
         ("decode", {"decode_attention", "norm", "top_k"}),
-        pytest.param("benchmark", TRITON | MOSAIC | {"softmax"}, marks=pytest.mark.acceptance),
+        ("softmax", {"softmax", "softmax_backward"}),
+        pytest.param("benchmark", TRITON | MOSAIC | SHARED, marks=pytest.mark.acceptance),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
