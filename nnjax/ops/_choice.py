@@ -44,12 +44,16 @@ def explain(function: Callable[..., Any], *arguments: Any) -> list[Choice]:
     gelu: xla (its only fast form)
     """
     made: list[Choice] = []
+    _noting(made, jax.eval_shape, lambda *arguments: function(*arguments), *arguments)
+    return list(dict.fromkeys(made))
+
+
+def _noting(made: list[Choice] | None, function: Callable[..., Any], *arguments: Any) -> Any:
     token = _made.set(made)
     try:
-        jax.eval_shape(lambda *arguments: function(*arguments), *arguments)
+        return function(*arguments)
     finally:
         _made.reset(token)
-    return list(dict.fromkeys(made))
 
 
 def implementations(op: str) -> tuple[str, ...]:
@@ -97,8 +101,8 @@ def choose(
     form = forms.get(chosen) or partial(forms["kernel"], _kernels.bind(chosen, work))
     if name == "auto" and chosen != "xla":  # the arrays may be on the CPU after all
         branches = {current_target().platform: form}
-        return partial(jax.lax.platform_dependent, default=forms["xla"], **branches)
-    return form
+        form = partial(jax.lax.platform_dependent, default=forms["xla"], **branches)
+    return form if made is None else partial(_noting, None, form)  # not what a form is made of
 
 
 def _resolve(

@@ -137,12 +137,14 @@ class _Trainer:
             )
 
     def _kernels(self) -> str:
-        """Each operation's form, but for XLA's. A named one that cannot run raises here."""
+        """Each operation's form. A named one that cannot run raises here."""
         windows = jax.ShapeDtypeStruct((self.job.recipe.batch, self.model.context + 1), np.int32)
         with jax.default_device(self.backend.devices[0]):
             made = ops.explain(next_token_loss(self.trained), self.cost.shapes, windows)
-        forms = (f"{c.work.op} {c.implementation}" for c in made if c.implementation != "xla")
-        return ", ".join(dict.fromkeys(forms)) or "XLA's"
+        users: dict[str, set[str]] = {}
+        for choice in made:
+            users.setdefault(choice.implementation.partition(":")[0], set()).add(choice.work.op)
+        return "; ".join(f"{form} for {', '.join(sorted(names))}" for form, names in users.items())
 
     def train(self, last_step: int) -> tuple[Params, Report]:
         """Train and save. A signal ends the run after the step in progress."""

@@ -41,7 +41,8 @@ def attention_gets(implementation, kind=H100, dtype="bfloat16", dim=64, keys=256
     q, k = (jax.ShapeDtypeStruct((1, length, 2, dim), dtype) for length in (256, keys))
     with pretend(kind):
         call = partial(ops.attention, implementation=implementation, **options)
-        return ops.explain(call, q, k, k)[0].implementation.partition(":")[0]
+        (choice,) = ops.explain(call, q, k, k)
+    return choice.implementation.partition(":")[0]
 
 
 def test_auto_takes_no_kernel_on_trust(timings):
