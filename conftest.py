@@ -10,8 +10,9 @@ pytest_plugins = ["nnjax.testing"]
 
 # Test workers and the commands that they start share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("HF_HUB_OFFLINE", "1")  # the peers' models are random, and made here
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # tests count compilations
 os.environ["NNJAX_KERNEL_TIMINGS"] = str(Path(__file__).with_name("no-timings.json"))  # not yours
+jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 2)
 
 settings.register_profile(

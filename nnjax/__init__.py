@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DenseSession",
+    "EmbeddingSession",
+    "TextSession",
     "batch",
     "bridge",
     "data",
@@ -33,6 +35,8 @@ __all__ = [
 
 _HOMES = {
     "DenseSession": "inference",
+    "EmbeddingSession": "inference",
+    "TextSession": "inference",
     "batch": "runtime",
     "fit": "training",
     "load": "formats",
@@ -58,7 +62,7 @@ if TYPE_CHECKING:
         training,
     )
     from nnjax.formats import load, save
-    from nnjax.inference import DenseSession
+    from nnjax.inference import DenseSession, EmbeddingSession, TextSession
     from nnjax.runtime import batch
     from nnjax.training import fit, make_step
 else:

@@ -30,6 +30,17 @@ def random_params(model, seed=0):
     return jax.tree.map(lambda leaf: rng.normal(0, 0.4, leaf.shape).astype(np.float32), shapes)
 
 
+def lively_params(model):
+    """Random weights whose greedy text depends on the whole window, rather than settling."""
+    params = random_params(model)
+    for norm in (
+        params["final_norm"],
+        *(params["blocks"][f"{n}_norm"] for n in ("attention", "feed_forward")),
+    ):
+        norm["scale"] += 2
+    return params
+
+
 def random_tokens(*shape, vocab=SHAPE["vocab"], seed=0):
     return np.random.default_rng(seed).integers(vocab, size=shape, dtype=np.int32)
 
@@ -81,10 +92,14 @@ def run_nnjax(*arguments, **options):
     return run_python("-m", "nnjax", *arguments, **options)
 
 
-def shakespeare():
-    if not (path := os.environ.get("NNJAX_SHAKESPEARE")):
-        pytest.skip("Set NNJAX_SHAKESPEARE to the file of Tiny Shakespeare")
+def outside_data(variable, what):
+    if not (path := os.environ.get(variable)):
+        pytest.skip(f"Set {variable} to {what}")
     return Path(path).absolute()
+
+
+def shakespeare():
+    return outside_data("NNJAX_SHAKESPEARE", "the file of Tiny Shakespeare")
 
 
 needs_telemetry = pytest.mark.skipif(

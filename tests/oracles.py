@@ -53,7 +53,8 @@ def decoder(model, params, tokens):
         parts = np.split(qkv, [model.heads * dim, (model.heads + kv_heads) * dim], -1)
         q, k, v = (part.reshape(batch, time, -1, dim) for part in parts)
         if model.qk_norm:
-            q, k = map(NORMS["rms"], (q, k))
+            q = NORMS["rms"](q, **block["attention"].get("q_norm", {}))
+            k = NORMS["rms"](k, **block["attention"].get("k_norm", {}))
         if model.positions == "rotary":
             q, k = (rotary(a, np.arange(time), model.rope_theta) for a in (q, k))
         heads = reference.attention(q, k, v, causal=True)[0].reshape(batch, time, -1)
@@ -62,8 +63,8 @@ def decoder(model, params, tokens):
         up = dense(h, layers["up"])
         hidden = activate(dense(h, layers["gate"])) * up if model.gated else activate(up)
         x = x + dense(hidden, layers["down"])
-    head = params["tokens"]["embedding"].T if model.tied_head else params["head"]["kernel"]
-    return norm(x, **params["final_norm"]) @ head
+    head = {"kernel": params["tokens"]["embedding"].T} if model.tied_head else params["head"]
+    return dense(norm(x, **params["final_norm"]), head)
 
 
 def slope(function, point, direction, step=1e-6):
@@ -75,3 +76,13 @@ def slope(function, point, direction, step=1e-6):
         )
 
     return (at(1) - at(-1)) / (2 * step)
+
+
+def greedy(model, params, prompt, count, stride=1):
+    """Each token from a fresh pass over the window."""
+    window, new = list(prompt)[-model.context :], []
+    for _ in range(count):
+        window = window[stride:] if len(window) > model.context else window
+        new.append(int(decoder(model, params, np.array([window]))[0, -1].argmax()))
+        window.append(new[-1])
+    return new

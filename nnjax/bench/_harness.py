@@ -86,9 +86,10 @@ class Process:
     peak_bytes: int
 
 
-def run_module(module: str, arguments: Sequence[object]) -> Process:
-    """Run `python -m module` from this copy of nnjax, with no compilation cache."""
-    env = environment(JAX_ENABLE_COMPILATION_CACHE="false")
+def run_module(module: str, arguments: Sequence[object], compiled: str | None = None) -> Process:
+    """Run `python -m module` from this copy of nnjax. Its only compilation cache is `compiled`."""
+    env = environment(JAX_ENABLE_COMPILATION_CACHE=str(bool(compiled)))
+    env |= {"JAX_COMPILATION_CACHE_DIR": compiled} if compiled else {}
     command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", module, *map(str, arguments)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -106,7 +107,7 @@ def machine() -> dict[str, Any]:
         if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             facts["cpu"] = name[1]
     facts |= {"python": platform.python_version(), "nnjax": nnjax.__version__}
-    for package in ("jax", "torch"):
+    for package in ("jax", "torch", "transformers"):
         with suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     return facts

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from nnjax import __version__
-from nnjax.cli import _bench, _doctor, _generate, _train
+from nnjax.cli import _bench, _doctor, _export, _generate, _inspect, _predict, _train
 from nnjax.cli._output import note
 from nnjax.errors import NnjaxError
 
@@ -23,6 +23,9 @@ app = typer.Typer(
 )
 app.command()(_train.train)
 app.command()(_generate.generate)
+app.command()(_predict.predict)
+app.command()(_inspect.inspect)
+app.command()(_export.export)
 app.command()(_doctor.doctor)
 app.command()(_bench.bench)
 

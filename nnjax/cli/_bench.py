@@ -20,20 +20,26 @@ if TYPE_CHECKING:
     from nnjax.bench._harness import Row
     from nnjax.runtime import Backend
 
+_OWNERS = {"--text": "train", "--save": "kernels", "--minutes": "kernels", "--model": "generate"}
 _KERNEL_RESULTS = Path("runs/kernels.ndjson")
 
 
 def bench(
-    suite: Annotated[str, Argument(metavar="[SUITE]", help="train or kernels.")] = "train",
+    suite: Annotated[
+        str, Argument(metavar="[SUITE]", help="train, kernels or generate.")
+    ] = "train",
     text: Annotated[
         list[Path] | None,
         Option(metavar="PATH", help="train: the text.  [default: Python's reference]"),
+    ] = None,
+    model: Annotated[
+        str | None, Option(metavar="SOURCE", help="generate: the model.  [default: SmolLM2-135M]")
     ] = None,
     case: Annotated[
         list[str] | None,
         Option(
             metavar="NAME",
-            help="train: step, telemetry, loss, memory, bpe. kernels: an op.  [default: all]",
+            help="A case of the suite; may be repeated.  [default: all]",
         ),
     ] = None,
     quick: Annotated[
@@ -53,15 +59,17 @@ def bench(
     backend: BackendOption = "auto",
 ) -> None:
     """Measure speed and memory, beside PyTorch where it is installed."""
-    check_choice("suite", suite, ("train", "kernels"))
+    check_choice("suite", suite, ("train", "kernels", "generate"))
     check_choice("format", format, ("table", "csv", "ndjson"))
+    given = {"--text": text, "--save": save or None, "--minutes": minutes, "--model": model}
+    for flag, owner in _OWNERS.items():
+        if given[flag] is not None and suite != owner:
+            raise InputError(f"{flag} belongs to `nnjax bench {owner}`.")
     if suite == "train":
-        if save or minutes is not None:
-            raise InputError("--save and --minutes belong to `nnjax bench kernels`.")
         where, rows = _train(text or [], case, quick, backend)
+    elif suite == "generate":
+        where, rows = _generate(model, case, quick, backend)
     else:
-        if text:
-            raise InputError("--text belongs to `nnjax bench train`.")
         where, rows = _kernels(case, quick, save, minutes, backend)
         out = out or _KERNEL_RESULTS
     from nnjax.bench._harness import machine
@@ -82,6 +90,19 @@ def _train(
     where = start_backend(backend)
     chosen = cases or (("step",) if quick else _train.CASES)
     return where, _train.run(texts, where, chosen, quick=quick, say=note)
+
+
+def _generate(
+    model: str | None, cases: list[str] | None, quick: bool, backend: str
+) -> tuple["Backend", Iterable["Row"]]:
+    from nnjax.bench import _generate
+
+    for name in cases or ():
+        check_choice("case", name, _generate.CASES)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the peer and child processes share it
+    where = start_backend(backend, host_devices=1)
+    chosen = cases or (("tiny",) if quick else _generate.CASES)
+    return where, _generate.run(model or _generate.MODEL, where, chosen, note)
 
 
 def _kernels(

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nnjax._cache import cache_folder
+
 if TYPE_CHECKING:
     from nnjax.runtime import Backend
 
@@ -22,7 +24,11 @@ BackendOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+_SOURCE = "An nnjax or Hugging Face folder, a TGPT or ZNN file, or a hub id."
+ModelOption = Annotated[str, typer.Option("--model", metavar="SOURCE", help=_SOURCE)]
+SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)]
 
+_COMPILED_BYTES = 2**30
 MAX_DEVICES = 64
 _MAX_CHOSEN_HOST_DEVICES = 8
 
@@ -48,3 +54,17 @@ def start_backend(name: str, host_devices: int | None = None) -> "Backend":
         if name == "cpu":
             jax.config.update("jax_platforms", "cpu")  # or a GPU plugin would reserve its memory
     return find_backend(name)
+
+
+def keep_compiled_programs() -> None:
+    """Turn on JAX's cache on disk, unless the user has placed it. It drops what is least used."""
+    import jax
+
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        folder = cache_folder() / "compiled"
+        with suppress(OSError):  # without a cache it only starts slower
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # these files are run as code
+            if os.access(folder, os.W_OK):
+                jax.config.update("jax_compilation_cache_dir", str(folder))
+                jax.config.update("jax_compilation_cache_max_size", _COMPILED_BYTES)

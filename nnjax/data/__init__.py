@@ -2,14 +2,17 @@
 
 from nnjax.data._bpe import BPETokenizer
 from nnjax.data._corpus import Corpus, TokenFile, read_corpus
-from nnjax.data._tokenizers import ByteTokenizer, CharTokenizer, Tokenizer
+from nnjax.data._pretrained import PretrainedTokenizer
+from nnjax.data._tokenizers import AsciiTokenizer, ByteTokenizer, CharTokenizer, Tokenizer
 from nnjax.data._windows import consecutive_windows, random_windows
 
 __all__ = [
+    "AsciiTokenizer",
     "BPETokenizer",
     "ByteTokenizer",
     "CharTokenizer",
     "Corpus",
+    "PretrainedTokenizer",
     "TokenFile",
     "Tokenizer",
     "consecutive_windows",

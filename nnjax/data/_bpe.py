@@ -24,7 +24,7 @@ Pair = tuple[int, int]
 # classes, which change with Python's version. Beyond ASCII, all but two blocks of punctuation
 # count as letters. The cap on a run bounds the work on text without spaces.
 _LETTER = r"A-Za-z\x80-\u1fff\u2070-\u2fff\u3040-\U0010ffff"
-_WORD = re.compile(
+WORD = re.compile(
     rf" ?[{_LETTER}]{{1,32}}| ?[0-9]{{1,3}}| ?[^{_LETTER}0-9 \t\n]{{1,32}}"
     r"|[ \t\n]{1,32}(?![^ \t\n])|[ \t\n]"
 )
@@ -62,7 +62,7 @@ class BPETokenizer:
         check_int("vocab_size", vocab_size, low=256)
         words: Counter[str] = Counter()
         for chunk in [text] if isinstance(text, str) else text:
-            words.update(_WORD.findall(chunk))
+            words.update(WORD.findall(chunk))
         learner, merges = _Learner(words), []
         for token in range(256, vocab_size):
             if (pair := learner.most_frequent()) is None:
@@ -76,7 +76,7 @@ class BPETokenizer:
         return 256 + len(self.merges)
 
     def encode(self, text: str) -> list[int]:
-        return list(chain.from_iterable(map(self._encode_word, _WORD.findall(text))))
+        return list(chain.from_iterable(map(self._encode_word, WORD.findall(text))))
 
     def decode(self, ids: ArrayLike) -> str:
         pieces = (self._bytes[i] for i in check_ids(ids, self.vocab_size).tolist())

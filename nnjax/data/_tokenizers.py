@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, Self
+from typing import ClassVar, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -105,3 +105,24 @@ def utf8(text: str) -> bytes:
             f"The text holds U+{ord(text[error.start]):04X}, which is not a character. "
             "It was probably decoded with the wrong encoding; pass it as UTF-8."
         ) from None
+
+
+@dataclass(frozen=True)
+class AsciiTokenizer:
+    """The 95 printable characters of ASCII, then the newline. Any other byte reads as a space.
+
+    >>> AsciiTokenizer().encode("!é\\n")
+    [1, 0, 0, 95]
+    """
+
+    alphabet: ClassVar[str] = bytes([*range(32, 127), 10]).decode()
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.alphabet)
+
+    def encode(self, text: str) -> list[int]:
+        return [max(self.alphabet.find(chr(byte)), 0) for byte in utf8(text)]
+
+    def decode(self, ids: ArrayLike) -> str:
+        return "".join(self.alphabet[i] for i in check_ids(ids, self.vocab_size).tolist())

@@ -1,6 +1,16 @@
-"""Turning a language model's logits into text."""
+"""From a language model to text: sampling, the generation loop, beam search and scoring."""
 
+from nnjax.decoding._beam import beam_search
 from nnjax.decoding._generate import generate, stream, stream_text
 from nnjax.decoding._sampling import Sampling, sample
+from nnjax.decoding._score import log_probabilities
 
-__all__ = ["Sampling", "generate", "sample", "stream", "stream_text"]
+__all__ = [
+    "Sampling",
+    "beam_search",
+    "generate",
+    "log_probabilities",
+    "sample",
+    "stream",
+    "stream_text",
+]

@@ -1,6 +1,6 @@
 """Choosing the next token, on the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Self
 
@@ -22,65 +22,94 @@ class Sampling:
         temperature: divides the logits; 0 always takes the best token.
         top_k: keep the k best tokens; 0 keeps all.
         top_p: of those, keep the fewest best whose probability reaches p; the best always stays.
+        min_p: of those, keep the ones at least this fraction as likely as the best.
+        repetition_penalty: first of all, divides the positive logit of a token that has been
+            seen, or multiplies its negative one, once however often it was seen.
     """
 
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, at_least=0, at_most=1e30)
         check_int("top_k", self.top_k, low=0)
         check_number("top_p", self.top_p, at_least=0, at_most=1)
+        check_number("min_p", self.min_p, at_least=0, at_most=1)
+        check_number("repetition_penalty", self.repetition_penalty, at_least=1e-6, at_most=1e6)
         # One type for each field, whatever was passed, keeps to one compiled program.
         top_k = min(int(self.top_k), 2**31 - 1)
-        vars(self).update(temperature=float(self.temperature), top_k=top_k, top_p=float(self.top_p))
+        floats = {name: float(value) for name, value in vars(self).items() if name != "top_k"}
+        vars(self).update(floats, top_k=top_k)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
-        return (self.temperature, self.top_k, self.top_p), None
+        return tuple(vars(self).values()), None
 
     @classmethod
     def tree_unflatten(cls, _: None, leaves: tuple[Any, ...]) -> Self:
         sampling = object.__new__(cls)  # tracers cannot be checked, and were checked as numbers
-        vars(sampling).update(zip(("temperature", "top_k", "top_p"), leaves, strict=True))
+        vars(sampling).update(zip((field.name for field in fields(cls)), leaves, strict=True))
         return sampling
 
 
 def sample(
-    logits: jax.Array, key: jax.Array, sampling: Sampling, *, implementation: str = "auto"
+    logits: jax.Array,
+    key: jax.Array,
+    sampling: Sampling,
+    *,
+    seen: jax.Array | None = None,
+    implementation: str = "auto",
 ) -> jax.Array:
     """Draw a token for each row of logits [..., vocab]. Among equals the lowest id ranks first.
 
-    When few tokens are kept, `ops.top_k` finds them with `implementation`, and nothing is sorted.
+    `seen` [..., vocab] is True at the tokens to penalise. A large vocabulary is sorted only if it
+    must be: when few tokens are kept, `ops.top_k` finds them with `implementation`.
 
     >>> int(sample(jnp.array([5.0, 5.0, 1.0]), jax.random.key(0), Sampling(top_k=1)))
     0
     """
+    logits, vocab = logits.astype(jnp.float32), logits.shape[-1]
+    penalty = sampling.repetition_penalty
+    if seen is not None:
+        logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
     greedy = sampling.temperature < 1e-30  # smaller ones vanish in float32
-    top_k, temperature = (
-        jnp.where(greedy, 1, sampling.top_k),
-        jnp.where(greedy, 1, sampling.temperature),
+
+    def weigh(logits: jax.Array) -> jax.Array:
+        return jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / sampling.temperature)
+
+    def best() -> jax.Array:
+        return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+
+    def unranked() -> jax.Array:
+        weights = weigh(logits)
+        return _draw(jnp.where(weights >= sampling.min_p, weights, 0), key)[..., 0]
+
+    def ranked(count: int, form: str) -> jax.Array:
+        top, order = ops.top_k(logits, count, implementation=form)
+        weights = weigh(top)
+        weights = jnp.where(
+            (sampling.top_k == 0) | (jnp.arange(count) < sampling.top_k), weights, 0
+        )
+        totals = jnp.cumsum(weights, axis=-1)
+        last = jnp.sum(totals < sampling.top_p * totals[..., -1:], axis=-1, keepdims=True)
+        weights = jnp.where((jnp.arange(count) <= last) & (weights >= sampling.min_p), weights, 0)
+        return jnp.take_along_axis(order, _draw(weights, key), axis=-1)[..., 0]
+
+    ways: list[Any] = [best, unranked, partial(ranked, vocab, "plain")]
+    ways += [partial(ranked, _FEW, implementation)] if vocab > 4 * _FEW else []
+    few = (sampling.top_k > 0) & (sampling.top_k <= _FEW)
+    way = jnp.where(
+        (sampling.top_k == 0) & (sampling.top_p == 1), 1, jnp.where(few, len(ways) - 1, 2)
     )
-
-    def among(count: int, form: str) -> jax.Array:
-        ranked, order = ops.top_k(logits, count, implementation=form)
-        ranked = ranked.astype(jnp.float32)
-        weights = jnp.exp((ranked - ranked[..., :1]) / temperature)
-        weights = jnp.where((top_k == 0) | (jnp.arange(count) < top_k), weights, 0)
-        return _draw(weights, order, key, sampling.top_p)
-
-    among_all = partial(among, logits.shape[-1], "plain")
-    if logits.shape[-1] <= 4 * _FEW:
-        return among_all()
-    few = (top_k > 0) & (top_k <= _FEW)
-    return jax.lax.cond(few, partial(among, _FEW, implementation), among_all)
+    return jax.lax.switch(jnp.where(greedy, 0, way), ways)
 
 
-def _draw(weights: jax.Array, order: jax.Array, key: jax.Array, top_p: float) -> jax.Array:
-    # The kept tokens are a prefix of the ranking, so one running total serves both top-p and
-    # the draw, which lands in the first token whose total passes a uniform share of the kept.
-    totals = jnp.cumsum(weights, axis=-1)
-    last = jnp.sum(totals < top_p * totals[..., -1:], axis=-1, keepdims=True)
-    kept = jnp.take_along_axis(totals, last, axis=-1)
-    drawn = jnp.sum(totals < kept * jax.random.uniform(key, kept.shape), axis=-1, keepdims=True)
-    return jnp.take_along_axis(order, jnp.minimum(drawn, last), axis=-1)[..., 0]
+def _draw(weights: jax.Array, key: jax.Array) -> jax.Array:
+    """The first entry whose running total passes a uniform share of the whole: [..., 1]."""
+    # Summed in parallel, the totals may wobble, so an entry with no weight is ruled out by name.
+    totals = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), -1)
+    whole = totals.max(axis=-1, keepdims=True)
+    passed = totals >= whole * jax.random.uniform(key, whole.shape)
+    return jnp.argmax(passed, axis=-1, keepdims=True).astype(jnp.int32)

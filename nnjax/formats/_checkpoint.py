@@ -1,9 +1,11 @@
 """nnjax's own checkpoints: JSON and safetensors, with nothing to unpickle."""
 
 import json
+import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,20 +18,20 @@ from nnjax.data import Tokenizer
 from nnjax.errors import CheckpointError, InputError, NnjaxError
 from nnjax.formats import _folder, _tokenizers, _trees
 from nnjax.formats._folder import MANIFEST
+from nnjax.formats._source import Loaded
 from nnjax.models import from_config, to_config
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """A checkpoint's content, on the host. `state` is what `fit(resume=...)` takes."""
+class Summary:
+    """What `formats.inspect` reports."""
 
-    model: Any
-    params: Tree = field(repr=False)
-    tokenizer: Tokenizer | None = field(default=None, repr=False)
-    state: Tree = field(default=None, repr=False)
-    metadata: dict[str, Any] = field(default_factory=dict, repr=False)
+    format: str
+    model: dict[str, Any]
+    parameters: int
+    file_bytes: int | None
 
 
 def save(
@@ -47,6 +49,7 @@ def save(
     checkpoint or the new one, whole, and other files in it stay.
 
     >>> import tempfile
+    >>> from nnjax.formats import load
     >>> from nnjax.models import Decoder
     >>> model = Decoder.gpt2(vocab=8, width=8, depth=1, heads=1, context=4)
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -89,29 +92,65 @@ def save(
         _folder.sweep(folder, keep=writers)
 
 
-def load(source: str | os.PathLike[str], *, model: type | None = None) -> Loaded:
-    """Read a checkpoint folder and check every leaf. A model of your own needs its class."""
-    folder = Path(source)
+def load(folder: Path, model: type | None) -> Loaded:
+    """Read a checkpoint folder and check every leaf."""
     manifest = read_manifest(folder)
-    while True:
-        try:
-            return _load(folder, manifest, model)
-        except FileNotFoundError:
-            # A save that commits in mid-read removes the old files; follow it to the new ones.
-            if manifest == (manifest := read_manifest(folder)):
-                raise CheckpointError(
-                    f"{folder} lacks a file that {MANIFEST} lists. Copy the whole folder."
-                ) from None
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {folder}: {error.strerror or error}.") from None
-        except InputError as error:
-            raise CheckpointError(f"{folder}: {error}") from None
-        except NnjaxError:
-            raise
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-            raise CheckpointError(
-                f"{folder} is damaged ({error!r}). Restore it from a copy."
-            ) from error
+    with _explained(folder):
+        while True:
+            try:
+                return _load(folder, manifest, model)
+            except FileNotFoundError:
+                # A save that commits in mid-read removes the old files; follow it to the new ones.
+                if manifest == (manifest := read_manifest(folder)):
+                    raise
+
+
+def inspect(folder: Path) -> dict[str, Any]:
+    """From the manifest alone, so a model of the user's own needs no class."""
+
+    def count(node: Any) -> int:
+        if isinstance(node, dict) and isinstance(node.get("leaf"), str):
+            return math.prod(map(int, node["shape"]))
+        children = node.values() if isinstance(node, dict) else node or ()
+        return sum(count(child) for child in children if isinstance(child, dict | list))
+
+    manifest = read_manifest(folder)
+    with _explained(folder):
+        model = {
+            "type": str(manifest["model"]["type"]),
+            "fields": dict(manifest["model"]["fields"]),
+        }
+        parts = [kind for kind in ("weights", "state", "tokenizer") if kind in manifest]
+        size = sum(_file(folder, manifest, kind).stat().st_size for kind in parts)
+        format = f"nnjax version {manifest['version']}"
+        return asdict(Summary(format, model, count(manifest["weights"]["tree"]), size))
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise CheckpointError(
+            f"{folder} lacks a file that {MANIFEST} lists. Copy the whole folder."
+        ) from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {folder}: {error.strerror or error}.") from None
+    except InputError as error:
+        raise CheckpointError(f"{folder}: {error}") from None
+    except NnjaxError:
+        raise
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise CheckpointError(
+            f"{folder} is damaged ({error!r}). Restore it from a copy."
+        ) from error
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -139,13 +178,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _load(folder: Path, manifest: dict[str, Any], model_class: type | None) -> Loaded:
-    def file(kind: str) -> Path:
-        name = manifest[kind]["file"]
-        if not _folder.DATA_FILE.fullmatch(name):  # so a manifest cannot point outside its folder
-            raise InputError(f"{name!r} is not the name of a checkpoint's file.")
-        return folder / name
+def _file(folder: Path, manifest: dict[str, Any], kind: str) -> Path:
+    name = manifest[kind]["file"]
+    if not _folder.DATA_FILE.fullmatch(name):  # so a manifest cannot point outside its folder
+        raise InputError(f"{name!r} is not the name of a checkpoint's file.")
+    return folder / name
 
+
+def _load(folder: Path, manifest: dict[str, Any], model_class: type | None) -> Loaded:
+    file = partial(_file, folder, manifest)
     model = from_config(manifest["model"], model_class)
     params = _trees.read(manifest["weights"]["tree"], file("weights"))
     params = _check_weights(model, params, named_leaves(params), str(folder))

@@ -1,8 +1,16 @@
 """Tokenizers to and from JSON. Merges are pairs of ids, so no blank can be lost in parsing."""
 
+from dataclasses import asdict
 from typing import Any
 
-from nnjax.data import BPETokenizer, ByteTokenizer, CharTokenizer, Tokenizer
+from nnjax.data import (
+    AsciiTokenizer,
+    BPETokenizer,
+    ByteTokenizer,
+    CharTokenizer,
+    PretrainedTokenizer,
+    Tokenizer,
+)
 from nnjax.errors import CheckpointError
 
 
@@ -15,6 +23,10 @@ def to_json(tokenizer: Tokenizer) -> dict[str, Any]:
             return {"type": "bytes"}
         case BPETokenizer(merges):
             return {"type": "bpe", "merges": merges}
+        case AsciiTokenizer():
+            return {"type": "ascii"}
+        case PretrainedTokenizer():
+            return {"type": "pretrained"} | asdict(tokenizer)
     raise CheckpointError(
         f"A {type(tokenizer).__name__} cannot be stored. Use a tokenizer from nnjax.data, "
         "or save without one."
@@ -30,4 +42,9 @@ def from_json(stored: Any) -> Tokenizer:
             return ByteTokenizer()
         case {"type": "bpe", "merges": merges}:
             return BPETokenizer(tuple(map(tuple, merges)))
+        case {"type": "ascii"}:
+            return AsciiTokenizer()
+        case {"type": "pretrained", "end_ids": end_ids}:
+            fields: Any = {name: value for name, value in stored.items() if name != "type"}
+            return PretrainedTokenizer(**fields | {"end_ids": tuple(end_ids)})
     raise CheckpointError("The tokenizer's type is unknown; a newer nnjax may have it.")

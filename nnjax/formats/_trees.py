@@ -66,10 +66,10 @@ def fingerprint(outline: Outline) -> str:
     return json.dumps(outline, sort_keys=True)
 
 
-def write(arrays: dict[str, np.ndarray], path: Path) -> None:
-    """Write the arrays of `flatten`."""
+def write(arrays: dict[str, np.ndarray], path: Path, notes: dict[str, str] | None = None) -> None:
+    """Write C-contiguous arrays, such as those of `flatten`."""
     try:
-        safetensors.numpy.save_file(arrays, path)
+        safetensors.numpy.save_file(arrays, path, notes)
     except SafetensorError as error:
         raise OSError(str(error)) from None
 

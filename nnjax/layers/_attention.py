@@ -10,6 +10,7 @@ from nnjax._tree import Params
 from nnjax.layers._cache import KVCache
 from nnjax.layers._linear import Linear
 from nnjax.ops._choice import narrow
+from nnjax.ops._rotary import Scaling
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class SelfAttention:
 
     The `qkv` kernel's columns are all query heads, then key heads, then value heads.
     `rope_theta` turns on rotary positions, and `qk_norm` gives each query and key a root mean
-    square of 1. `std` and `out_std` start the two kernels, as in `Linear`.
+    square of 1; `qk_scale` then gives each side a learned scale. `std` and `out_std` start the
+    two kernels, as in `Linear`.
     """
 
     width: int
@@ -33,10 +35,17 @@ class SelfAttention:
     out_std: float | None = None
     precision: str = "f32"
     implementation: str = "auto"
+    rope_scaling: Scaling | None = None
+    qkv_bias: bool = False  # even without `bias`
+    qk_scale: bool = False
+    qk_epsilon: float = 1e-5
 
     def init(self, key: jax.Array) -> Params:
         qkv, out = jax.random.split(key)
-        return {"qkv": self._qkv.init(qkv), "out": self._out.init(out)}
+        params = {"qkv": self._qkv.init(qkv), "out": self._out.init(out)}
+        if self.qk_scale:
+            params |= {name: {"scale": jnp.ones(self.head_dim)} for name in ("q_norm", "k_norm")}
+        return params
 
     def apply(
         self,
@@ -83,9 +92,13 @@ class SelfAttention:
         qkv = self._qkv.apply(params["qkv"], x).reshape(*x.shape[:2], -1, self.head_dim)
         qk, v = jnp.split(qkv, [self.heads + self.kv_heads], axis=2)
         if self.qk_norm:
-            qk = ops.rms_norm(qk, implementation=narrow("rms_norm", self.implementation))
+            form = narrow("rms_norm", self.implementation)
+            qk = ops.rms_norm(qk, epsilon=self.qk_epsilon, implementation=form)
+        if self.qk_scale:
+            is_query = jnp.arange(qk.shape[2])[:, None] < self.heads
+            qk *= jnp.where(is_query, params["q_norm"]["scale"], params["k_norm"]["scale"])
         if self.rope_theta is not None:
-            qk = ops.rotary(qk, positions, theta=self.rope_theta)
+            qk = ops.rotary(qk, positions, theta=self.rope_theta, scaling=self.rope_scaling)
         q, k = jnp.split(qk, [self.heads], axis=2)
         return q, k, v
 
@@ -95,7 +108,14 @@ class SelfAttention:
     @property
     def _qkv(self) -> Linear:
         outputs = (self.heads + 2 * self.kv_heads) * self.head_dim
-        return Linear(self.width, outputs, self.bias, self.std, self.precision, self.implementation)
+        return Linear(
+            self.width,
+            outputs,
+            self.bias or self.qkv_bias,
+            self.std,
+            self.precision,
+            self.implementation,
+        )
 
     @property
     def _out(self) -> Linear:

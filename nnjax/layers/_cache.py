@@ -1,7 +1,7 @@
 """The keys and values of the tokens that a decoder has already read."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,19 @@ import jax.numpy as jnp
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KVCache:
-    """Each row's real tokens, packed from slot 0, so that a token's slot is its position."""
+    """Each row's real tokens, packed from slot 0, so that a token's slot is its position.
 
-    keys: jax.Array  # [layers, batch, capacity, kv_heads, dim]
-    values: jax.Array  # the same shape
+    For a model whose blocks are a list, `keys` and `values` are lists too, of one layer each.
+    """
+
+    keys: Any  # [layers, batch, capacity, kv_heads, dim]
+    values: Any  # the same shape
     lengths: jax.Array  # [batch], the filled slots of each row
 
     @property
     def capacity(self) -> int:
         """The most tokens that a row holds."""
-        return self.keys.shape[2]
+        return jax.tree.leaves(self.keys)[0].shape[2]
 
     def write(self, layer: jax.Array | int, slots: jax.Array, k: jax.Array, v: jax.Array) -> Self:
         """Store k, v [batch, time, kv_heads, dim] at slots [batch, time].

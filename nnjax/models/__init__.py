@@ -2,6 +2,7 @@
 
 from nnjax.models._config import from_config, to_config
 from nnjax.models._decoder import Decoder
+from nnjax.models._encoder import Encoder
 from nnjax.models._mlp import MLP
 
-__all__ = ["MLP", "Decoder", "from_config", "to_config"]
+__all__ = ["MLP", "Decoder", "Encoder", "from_config", "to_config"]

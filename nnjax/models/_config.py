@@ -6,9 +6,10 @@ from typing import Any
 
 from nnjax.errors import InputError
 from nnjax.models._decoder import Decoder
+from nnjax.models._encoder import Encoder
 from nnjax.models._mlp import MLP
 
-_BUILT_IN: dict[str, type] = {"decoder": Decoder, "mlp": MLP}
+_BUILT_IN: dict[str, type] = {"decoder": Decoder, "encoder": Encoder, "mlp": MLP}
 _CUSTOM = "custom:"
 
 

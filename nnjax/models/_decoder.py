@@ -16,6 +16,7 @@ from nnjax.layers import Embedding, FeedForward, KVCache, LayerNorm, Linear, RMS
 from nnjax.layers._feed_forward import ACTIVATIONS
 from nnjax.ops._choice import narrow
 from nnjax.ops._linear import PRECISIONS
+from nnjax.ops._rotary import Scaling
 
 # A loop over blocks copies what the backward pass needs in and out, which a shallow model feels.
 # Up to this depth the loop is unrolled; past it, compile time is that of a single block.
@@ -42,13 +43,17 @@ class Decoder:
     hidden: int | None = None  # 4 x width, or 8/3 x width when gated: the same parameter count
     positions: str = "learned"  # or "rotary"
     rope_theta: float = 10_000.0
+    rope_scaling: Scaling | None = None  # as in `ops.rotary`
     norm: str = "layer"  # or "rms"
     norm_epsilon: float = 1e-5
     qk_norm: bool = False
+    qk_scale: bool = False  # learned, after `qk_norm`
     activation: str = "gelu_tanh"
     gated: bool = False
     bias: bool = True
+    qkv_bias: bool = False  # on queries, keys and values, even without `bias`
     tied_head: bool = True
+    head_bias: bool = False  # for an untied head
     dropout: float = 0.0  # on the embeddings and on each residual branch, when given a key
     initializer: str = "gpt2"  # or "zero": each block starts as the identity
     precision: str = field(default="f32", metadata={"stored": False})  # as in `ops.linear`
@@ -83,13 +88,30 @@ class Decoder:
             params["positions"] = self._embedding(self.context).init(places)
         if not self.tied_head:
             std = 0.02 if self.initializer == "gpt2" else 0.0
-            params["head"] = Linear(self.width, self.vocab, bias=False, std=std).init(head)
+            params["head"] = Linear(self.width, self.vocab, self.head_bias, std).init(head)
         return params
 
-    def init_cache(self, batch: int, dtype: DTypeLike = jnp.float32) -> KVCache:
-        """An empty cache with room for `context` tokens in each of `batch` rows."""
-        shape = (self.depth, batch, self.context, self._attention.kv_heads, self._head_dim)
-        return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(batch, int))
+    def init_cache(
+        self,
+        batch: int,
+        dtype: DTypeLike = jnp.float32,
+        *,
+        capacity: int | None = None,
+        stacked: bool = True,
+    ) -> KVCache:
+        """An empty cache for `batch` rows of `capacity` tokens, by default the context.
+
+        `stacked=False` goes with parameters whose `blocks` are a list, one entry a layer. That
+        compiles slower and decodes faster, since a loop over a stack copies each layer out of it.
+        """
+        shape = (batch, capacity or self.context, self._attention.kv_heads, self._head_dim)
+
+        def empty() -> Any:
+            if stacked:
+                return jnp.zeros((self.depth, *shape), dtype)
+            return [jnp.zeros((1, *shape), dtype) for _ in range(self.depth)]
+
+        return KVCache(empty(), empty(), jnp.zeros(batch, jnp.int32))
 
     @overload
     def apply(
@@ -132,7 +154,7 @@ class Decoder:
         ends = jnp.arange(1, x.shape[1] + 1)[None] if real is None else jnp.cumsum(real, axis=1)
         if cache is not None:
             ends += cache.lengths[:, None]
-            cache = replace(cache, lengths=ends[:, -1])
+            cache = replace(cache, lengths=ends[:, -1].astype(cache.lengths.dtype))
         positions = jnp.clip(ends - 1, 0)  # [batch or 1, time]
         if self.positions == "learned":
             x += jnp.take(params["positions"]["embedding"], positions, axis=0, mode="clip")
@@ -146,12 +168,15 @@ class Decoder:
         def block(carry: Any, inputs: Any) -> tuple[Any, None]:
             return self._block(*carry, *inputs, positions=positions, mask=real), None
 
-        (x, cache), _ = jax.lax.scan(
-            block,
-            (x, cache),
-            (params["blocks"], jnp.arange(self.depth), keys),
-            unroll=cache is None and self.depth <= _UNROLL_DEPTH,
-        )
+        if isinstance(params["blocks"], list):
+            x, cache = _one_by_one(jax.jit(block), x, cache, params["blocks"], keys)
+        else:
+            (x, cache), _ = jax.lax.scan(
+                block,
+                (x, cache),
+                (params["blocks"], jnp.arange(self.depth), keys),
+                unroll=cache is None and self.depth <= _UNROLL_DEPTH,
+            )
         x = self._norm.apply(params["final_norm"], x)
         if cache is not None:
             x = jnp.where((counted * ends > cache.capacity)[..., None], jnp.nan, x)
@@ -161,7 +186,8 @@ class Decoder:
         """The head: features [..., width] to logits [..., vocab]."""
         kernel = params["tokens"]["embedding"].T if self.tied_head else params["head"]["kernel"]
         form = narrow("linear", self.implementation)
-        return ops.linear(features, kernel, precision=self.precision, implementation=form)
+        bias = params["head"]["bias"] if self.head_bias else None
+        return ops.linear(features, kernel, bias, precision=self.precision, implementation=form)
 
     def _init_block(self, key: jax.Array) -> Params:
         attention, feed_forward = jax.random.split(key)
@@ -212,6 +238,10 @@ class Decoder:
             self._head_dim,
             rope_theta=self.rope_theta if self.positions == "rotary" else None,
             qk_norm=self.qk_norm,
+            qk_scale=self.qk_scale,
+            qk_epsilon=self.norm_epsilon,
+            rope_scaling=self.rope_scaling,
+            qkv_bias=self.qkv_bias,
             **self._branch,
         )
 
@@ -250,6 +280,12 @@ class Decoder:
         check_number("dropout", self.dropout, at_least=0, below=1)
         check_number("rope_theta", self.rope_theta, above=0)
         check_number("norm_epsilon", self.norm_epsilon, above=0)
+        if self.rope_scaling is not None:
+            _check_scaling(self.rope_scaling)
+        if self.qk_scale and not self.qk_norm:
+            raise InputError("qk_scale needs qk_norm=True.")
+        if self.head_bias and self.tied_head:
+            raise InputError("head_bias needs a head of its own; set tied_head=False.")
         if self.head_dim is None and self.width % self.heads:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
         if self.kv_heads and self.heads % self.kv_heads:
@@ -277,3 +313,23 @@ class Decoder:
                 f"The cache has {len(cache.lengths)} rows and the tokens have {shape[0]}; "
                 f"make it with init_cache({shape[0]})."
             )
+
+
+def _one_by_one(
+    block: Any, x: jax.Array, cache: KVCache | None, blocks: list[Params], keys: jax.Array | None
+) -> tuple[jax.Array, KVCache | None]:
+    """What the scan does, for a list of blocks: each sees a cache of its one layer."""
+    layers = []
+    for n, params in enumerate(blocks):
+        own = cache and replace(cache, keys=cache.keys[n], values=cache.values[n])
+        (x, own), _ = block((x, own), (params, 0, None if keys is None else keys[n]))
+        layers.append(own)
+    return x, cache and KVCache([c.keys for c in layers], [c.values for c in layers], cache.lengths)
+
+
+def _check_scaling(scaling: Scaling) -> None:
+    if not isinstance(scaling, tuple) or len(scaling) != 4:
+        raise InputError(f"rope_scaling must be (factor, low, high, context), got {scaling!r}.")
+    for value in scaling:
+        check_number("Each of rope_scaling", value, above=0)
+    check_number("rope_scaling's high", scaling[2], above=scaling[1])

@@ -7,11 +7,18 @@ import numpy as np
 from nnjax.errors import InputError
 from nnjax.ops._common import wide_dtype, widen
 
+Scaling = tuple[float, float, float, float]
 
-def rotary(x: jax.Array, positions: jax.Array, *, theta: float = 10_000.0) -> jax.Array:
+
+def rotary(
+    x: jax.Array, positions: jax.Array, *, theta: float = 10_000.0, scaling: Scaling | None = None
+) -> jax.Array:
     """Turn x [batch, time, heads, dim] by angles that grow with positions [batch, time].
 
-    Feature `i` pairs with feature `i + dim / 2`, as in transformers' Llama.
+    Feature `i` pairs with feature `i + dim / 2`, as in transformers' Llama. `scaling` is Llama 3's
+    (factor, low, high, original context): a pair that turned fewer than `low` times over the
+    original context is slowed by `factor`, one that turned more than `high` times is left alone,
+    and those between are blended.
 
     >>> rotary(jnp.ones((1, 1, 1, 2)), jnp.zeros((1, 1), int)).ravel().tolist()
     [1.0, 1.0]
@@ -19,8 +26,14 @@ def rotary(x: jax.Array, positions: jax.Array, *, theta: float = 10_000.0) -> ja
     dim = x.shape[-1]
     if dim % 2:
         raise InputError(f"rotary turns features in pairs, so dim must be even; got {dim}.")
-    frequencies = jnp.asarray(theta ** (-np.arange(0, dim, 2) / dim), wide_dtype(x))
-    angles = positions[..., None, None] * frequencies  # [batch, time, 1, dim / 2]
+    frequencies = theta ** (-np.arange(0, dim, 2) / dim)
+    if scaling is not None:
+        factor, low, high, context = scaling
+        kept = np.clip((context * frequencies / (2 * np.pi) - low) / (high - low), 0, 1)
+        frequencies *= kept + (1 - kept) / factor
+    angles = positions[..., None, None] * jnp.asarray(
+        frequencies, wide_dtype(x)
+    )  # [batch, time, 1, dim / 2]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     a, b = jnp.split(widen(x), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

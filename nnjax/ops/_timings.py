@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 
+from nnjax._cache import cache_folder
 from nnjax.errors import InputError
 
 _VERSION = 1
@@ -51,8 +52,7 @@ def jax_series() -> str:
 
 def user_file() -> Path:
     """Where this user's timings are kept."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return Path(os.environ.get("NNJAX_KERNEL_TIMINGS") or folder / "nnjax" / "timings.json")
+    return Path(os.environ.get("NNJAX_KERNEL_TIMINGS") or cache_folder() / "timings.json")
 
 
 def ranking(work: Work, device: str) -> list[str]:

@@ -17,6 +17,7 @@ from nnjax.reference._dense import dense, glu, swiglu
 from nnjax.reference._losses import binary_cross_entropy, cross_entropy, squared_error
 from nnjax.reference._network import Network
 from nnjax.reference._norm import layer_norm, rms_norm
+from nnjax.reference._sampling import token_probabilities
 
 __all__ = [
     "Network",
@@ -38,4 +39,5 @@ __all__ = [
     "squared_error",
     "swiglu",
     "tanh",
+    "token_probabilities",
 ]

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 import nnjax
@@ -16,12 +15,10 @@ def model(cli):
 
 
 def test_greedy_text_is_the_oracles_also_past_the_context(backend, cli):
-    ids, params = TOKENIZER.encode("a bad"), oracles.wide(random_params(LLAMA))
-    for _ in range(20):
-        ids.append(oracles.decoder(LLAMA, params, np.array([ids[-12:]]))[0, -1].argmax())
-    for greedy in (("--temperature", 0), ("--top-k", 1), ("--top-p", 0)):
+    ids = oracles.greedy(LLAMA, random_params(LLAMA), TOKENIZER.encode("a bad"), 20)
+    for greedy in (("--temperature", 0), ("--top-k", 1), ("--top-p", 0), ("--min-p", 1)):
         options = ("--prompt", "a bad", "--max-tokens", 20, "--gpu", backend, *greedy)
-        assert cli.json(*GENERATE, *options)["text"] == TOKENIZER.decode(ids[5:])
+        assert cli.json(*GENERATE, *options)["text"] == TOKENIZER.decode(ids)
 
 
 def test_a_sample_is_fresh_unless_its_seed_is_given(cli):
@@ -72,3 +69,18 @@ def test_help_needs_no_jax():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--stop-at" in done.stdout
     assert imported & {"typer", "jax", "numpy"} == {"typer"}
+
+
+def test_a_stop_string_ends_the_text(cli):
+    whole = cli.json(*GENERATE, "--seed", 0)["text"]
+    cut = cli.json(*GENERATE, "--seed", 0, "--stop", whole[20:23], "--stop", "z")
+    assert (cut["text"], cut["reason"]) == (whole.partition(whole[20:23])[0], "stop")
+
+
+def test_a_second_run_finds_its_programs_on_disk(tmp_path):
+    env = {"XDG_CACHE_HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": "true"}
+    env |= {"JAX_LOG_COMPILES": "1"}
+    first, second = (run_nnjax(*GENERATE, "--seed", 0, cwd=".", env=env) for _ in range(2))
+    hit = "cache hit for 'jit_advance'"
+    assert (hit in first.stderr, hit in second.stderr) == (False, True)
+    assert first.stdout == second.stdout

@@ -26,7 +26,7 @@ def test_training_through_the_interpreter_gives_the_loss_of_xla(cli):
         (("bench", "kernels", "--case", "matmul"), "case must be one of attention"),
         (("bench", "kernels", "--minutes", 0), "minutes must be"),
         (("bench", "kernels", "--out", "text.txt/rows"), "Cannot write text.txt/rows"),
-        (("bench", "train", "--save"), "belong to `nnjax bench kernels`"),
+        (("bench", "train", "--save"), "belongs to `nnjax bench kernels`"),
     ],
 )
 def test_what_cannot_run_is_refused_at_once(cli, arguments, message):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nnjax.data import BPETokenizer, ByteTokenizer, CharTokenizer, read_corpus
-from nnjax.data._bpe import _WORD
+from nnjax.data._bpe import WORD
 from nnjax.errors import InputError
 
 REFERENCE = "".join(read_corpus().chunks())
@@ -16,7 +16,7 @@ BPE = BPETokenizer.train(REFERENCE[:100_000], 900)
 
 def slow_bpe(text, vocab):
     """The textbook algorithm, which counts everything again after each merge."""
-    words, merges = [list(word.encode()) for word in _WORD.findall(text)], []
+    words, merges = [list(word.encode()) for word in WORD.findall(text)], []
     for token in range(256, vocab):
         counts = Counter(pair for word in words for pair in pairwise(word))
         best = min(counts, key=lambda pair: (-counts[pair], pair), default=None)
@@ -49,7 +49,7 @@ def test_bpe_encodes_unseen_text_as_the_tokenizers_library_does():
     merges = [(names[left], names[right]) for left, right in BPE.merges]
     peer = tokenizers.models.BPE({name: i for i, name in enumerate(names)}, merges)
     text = REFERENCE[-20_000:]
-    words = ("".join(names[byte] for byte in word.encode()) for word in _WORD.findall(text))
+    words = ("".join(names[byte] for byte in word.encode()) for word in WORD.findall(text))
     assert BPE.encode(text) == [token.id for word in words for token in peer.tokenize(word)]
 
 

@@ -2,26 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from nnjax.data import ByteTokenizer, CharTokenizer
-from nnjax.decoding import _generate, generate, stream_text
+from nnjax.decoding import generate, stream, stream_text
 from nnjax.errors import InputError, NonFiniteError
 from nnjax.telemetry import Counts
 from tests import oracles
-from tests.helpers import GPT2, LLAMA, compilations, random_params, random_tokens
-
-
-def lively_params(model):
-    """Random weights whose greedy text depends on the whole window, rather than settling."""
-    params = random_params(model)
-    for norm in (
-        params["final_norm"],
-        *(params["blocks"][f"{n}_norm"] for n in ("attention", "feed_forward")),
-    ):
-        norm["scale"] += 2
-    return params
+from tests.helpers import GPT2, LLAMA, compilations, lively_params, random_params, random_tokens
 
 
 @pytest.mark.core
@@ -31,10 +18,17 @@ def test_greedy_text_equals_a_fresh_pass_over_the_kept_window(backend, family, l
     model = replace(family, context=8, tied_head=False)
     params, ids = lively_params(model), random_tokens(length).tolist()
     new = generate(model, params, ids, max_tokens=20, temperature=0, backend=backend)
-    for _ in range(20):
-        ids.append(int(oracles.decoder(model, params, np.array([ids[-8:]]))[0, -1].argmax()))
-    assert new == ids[length:]
+    assert new == oracles.greedy(model, params, ids, 20)
     assert len(set(new)) > 3
+
+
+@pytest.mark.parametrize("stride", [3, 8])
+def test_a_stride_drops_that_many_tokens_at_once(backend, stride):
+    model = replace(LLAMA, context=8, tied_head=False)
+    params, ids = lively_params(model), random_tokens(6).tolist()
+    new = generate(model, params, ids, max_tokens=40, temperature=0, stride=stride, backend=backend)
+    assert new == oracles.greedy(model, params, ids, 40, stride)
+    assert new != oracles.greedy(model, params, ids, 40)
 
 
 def test_a_seed_repeats_its_sample_whatever_the_length(backend):
@@ -52,7 +46,7 @@ def test_new_prompts_and_settings_compile_nothing(backend):
     model = replace(GPT2, context=100)
     params = random_params(model)
     with compilations() as count:
-        generate(model, params, [1], max_tokens=2, backend=backend)
+        generate(model, params, [1, 2], max_tokens=2, backend=backend)
         assert (first := count()) > 0
         for n in range(1, 41):
             settings = {"temperature": n % 3 and n / 20, "top_k": n % 5, "top_p": n / 40, "seed": n}
@@ -60,20 +54,11 @@ def test_new_prompts_and_settings_compile_nothing(backend):
         assert count() == first
 
 
-def test_within_the_context_the_prompt_is_read_once_and_tokens_return_in_runs(backend, monkeypatch):
-    model, counts, passes, prefill = replace(GPT2, context=100), Counts(), [], _generate._prefill
-    monkeypatch.setattr(_generate, "_prefill", lambda *a: passes.append(a[1]) or prefill(*a))
-    generate(model, random_params(model), [1] * 5, max_tokens=96, backend=backend, counts=counts)
-    assert passes == [64]
+def test_tokens_return_in_runs(backend):
+    model, counts = replace(GPT2, context=100), Counts()
+    options = {"max_tokens": 90, "backend": backend, "counts": counts}
+    assert list(map(len, stream(model, random_params(model), [1] * 5, **options))) == [32, 32, 26]
     assert counts.syncs == counts.readbacks == 3
-
-
-@given(st.binary(max_size=12), st.integers(1, 4))
-def test_the_joined_stream_equals_the_whole_text(noise, size):
-    ids = list("a😀é".encode() + noise + "😀".encode()[:3])
-    runs = (ids[i : i + size] for i in range(0, len(ids), size))
-    pieces = _generate._whole_characters(runs, ByteTokenizer())
-    assert "".join(pieces) == bytes(ids).decode(errors="replace")
 
 
 @pytest.mark.parametrize("alphabet", ["abcdefghijklmnopq", "abcdefghijklmnop\n"])

@@ -15,9 +15,10 @@ HALVES = np.log([0.5, 0.25, 0.125, 0.125])
 draw = jax.jit(sample)
 
 
-def shares(logits, **settings):
+def shares(logits, seen=(), **settings):
     rows = np.tile(np.float32(logits), (20_000, 1))
-    tokens = draw(rows, jax.random.key(0), Sampling(**settings))
+    seen = np.isin(np.arange(len(logits)), seen)
+    tokens = draw(rows, jax.random.key(0), Sampling(**settings), seen=seen)
     return np.bincount(tokens, minlength=len(logits)) / len(rows)
 
 
@@ -35,6 +36,12 @@ def shares(logits, **settings):
         (HALVES, {"top_p": 0.6}, [2 / 3, 1 / 3, 0, 0]),
         (HALVES, {"top_p": 0}, [1, 0, 0, 0]),
         (HALVES, {"top_p": 1e-8}, [1, 0, 0, 0]),
+        (HALVES, {"min_p": 0.3}, [2 / 3, 1 / 3, 0, 0]),
+        (HALVES, {"min_p": 0.3, "top_k": 3}, [2 / 3, 1 / 3, 0, 0]),
+        (HALVES, {"min_p": 1}, [1, 0, 0, 0]),
+        ([-1, -1.5], {"temperature": 0, "repetition_penalty": 2, "seen": [0, 0, 0]}, [0, 1]),
+        ([-1, -2], {"repetition_penalty": 2, "seen": [0, 0, 0]}, [0.5, 0.5]),
+        ([4, 2], {"repetition_penalty": 2, "seen": [0]}, [0.5, 0.5]),
         ([0, -np.inf, 0], {"temperature": 1e30}, [0.5, 0, 0.5]),
     ],
 )
@@ -42,22 +49,56 @@ def test_edge_settings(backend, logits, settings, expected):
     seen = shares(logits, **settings)
     assert_close(seen, np.array(expected), 0.015)
     assert (seen > 0).tolist() == [share > 0 for share in expected]
+    assert_close(reference.token_probabilities(logits, **settings), np.array(expected))
 
 
-@given(st.integers(0, 999), st.floats(0.3, 3), st.integers(0, 8), st.floats(0.05, 1))
-def test_draws_follow_the_filtered_distribution(backend, seed, temperature, top_k, top_p):
+SETTINGS = st.fixed_dictionaries(
+    {
+        "temperature": st.floats(0.3, 3),
+        "top_k": st.integers(0, 8),
+        "top_p": st.floats(0.05, 1) | st.just(1.0),
+        "min_p": st.floats(0, 0.9),
+        "repetition_penalty": st.floats(0.5, 3),
+        "seen": st.lists(st.integers(0, 6), min_size=1),
+    }
+)
+
+
+@given(st.integers(0, 999), SETTINGS)
+def test_draws_follow_the_host_sampler(backend, seed, settings):
     logits = normal(7, seed=seed)
-    ranking = np.argsort(-logits)[: top_k or None]
-    expected = np.zeros(7)
-    for token, p in zip(ranking, reference.softmax(logits[ranking] / temperature)[0], strict=True):
-        expected[token] = p if expected.sum() < top_p else 0
-    seen = shares(logits, temperature=temperature, top_k=top_k, top_p=top_p)
-    assert_close(seen, expected / expected.sum(), 0.015)
+    expected = reference.token_probabilities(logits, **settings)
+    assert_close(shares(logits, **settings), expected, 0.015)
+
+
+@given(st.integers(0, 999), SETTINGS)
+def test_the_host_sampler_follows_transformers(seed, settings):
+    torch, rules = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    chain = rules.LogitsProcessorList(
+        [
+            rules.RepetitionPenaltyLogitsProcessor(settings["repetition_penalty"]),
+            rules.TemperatureLogitsWarper(settings["temperature"]),
+            rules.TopKLogitsWarper(settings["top_k"] or 7),
+            rules.TopPLogitsWarper(settings["top_p"]),
+            rules.MinPLogitsWarper(settings["min_p"]),
+        ]
+    )
+    logits = normal(1, 7, seed=seed)
+    expected = chain(torch.tensor([settings["seen"]]), torch.tensor(logits)).softmax(-1)
+    assert_close(reference.token_probabilities(logits[0], **settings), expected[0].numpy())
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{"temperature": -1}, {"temperature": np.nan}, {"top_k": -1}, {"top_k": 0.5}, {"top_p": 1.1}],
+    [
+        {"temperature": -1},
+        {"temperature": np.nan},
+        {"top_k": -1},
+        {"top_k": 0.5},
+        {"top_p": 1.1},
+        {"min_p": -0.1},
+        {"repetition_penalty": 0},
+    ],
 )
 def test_impossible_settings_are_refused(settings):
     with pytest.raises(InputError, match=next(iter(settings))):

@@ -11,7 +11,7 @@ import pytest
 import nnjax
 from nnjax import decoding, telemetry
 from nnjax.data import random_windows
-from nnjax.decoding import _generate
+from nnjax.decoding import _generator
 from nnjax.errors import BudgetError, InputError
 from nnjax.losses import next_token_loss
 from nnjax.training import make_optimizer
@@ -82,13 +82,14 @@ def test_twin_a_leak_in_training(backend, budget):
 def generate(budget, backend, context, runs):
     """Generation, with a budget on the runs of 32 tokens that follow the first two."""
     model = replace(MODEL, context=context)
-    tokens = decoding.stream(model, random_params(model), [1], max_tokens=10**6, backend=backend)
+    prompt = [1] * 2049  # enough that the cache has its full size
+    tokens = decoding.stream(model, random_params(model), prompt, max_tokens=10**6, backend=backend)
     next(tokens), next(tokens)
     with budget(**STEADY, uploads=0, readbacks=runs, syncs=runs):
         return sum(len(next(tokens)) for _ in range(runs))
 
 
-@pytest.mark.parametrize("context", [32, 2048], ids=["past the context", "through the cache"])
+@pytest.mark.parametrize("context", [32, 3200], ids=["past the context", "through the cache"])
 def test_generation_is_steady_for_1000_tokens(backend, budget, context):
     assert generate(budget, backend, context, runs=32) == 1024
 
@@ -96,21 +97,21 @@ def test_generation_is_steady_for_1000_tokens(backend, budget, context):
 @pytest.mark.parametrize(
     ("fault", "failure"),
     [
-        (lambda window, kept: int(window.length), "implicit: 32,"),
-        (lambda window, kept: jax.jit(lambda x: x + 1)(window.length), "compiles: 32,"),
-        (lambda window, kept: kept.append(window.tokens), "live_buffers: 32,"),
+        (lambda call, kept: int(call.output.drawn), "implicit: 1,"),
+        (lambda call, kept: jax.jit(lambda x: x + 1)(call.output.drawn), "compiles: 1,"),
+        (lambda call, kept: kept.append(call.window.tokens), "live_buffers: 1,"),
     ],
     ids=["read", "recompile", "leak"],
 )
 def test_twins_faults_in_generation(backend, budget, monkeypatch, fault, failure):
-    append, kept = _generate._append, []
+    draw, kept = _generator._Call.draw, []
 
-    def faulty(window, *rest):
+    def faulty(call, count):
         with jax.transfer_guard("allow"):
-            fault(window, kept)
-        return append(window, *rest)
+            fault(call, kept)
+        draw(call, count)
 
-    monkeypatch.setattr(_generate, "_append", faulty)
+    monkeypatch.setattr(_generator._Call, "draw", faulty)
     with pytest.raises(BudgetError, match=failure):
         generate(budget, backend, 32, runs=1)
 

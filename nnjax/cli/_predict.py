@@ -1,0 +1,45 @@
+"""`nnjax predict`."""
+
+import json as json_format
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from nnjax.cli._output import show, show_json
+from nnjax.cli._runtime import BackendOption, JsonOption, ModelOption, start_backend
+from nnjax.errors import InputError, NonFiniteError
+
+
+def predict(
+    model: ModelOption,
+    input: Annotated[
+        str, Option(metavar="JSON", help="A row such as [1, 2], a list of rows, or - for stdin.")
+    ],
+    backend: BackendOption = "auto",
+    json: JsonOption = False,
+) -> None:
+    """Run a dense network, and print its outputs as JSON."""
+    try:
+        rows = json_format.loads(sys.stdin.buffer.read() if input == "-" else input)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--input is not JSON ({error}). Give a row such as '[0.5, 1]'.") from None
+    import numpy as np
+
+    from nnjax.inference import DenseSession
+
+    session = DenseSession(model, start_backend(backend, host_devices=1))
+    if not np.isfinite(outputs := session.predict(rows)).all():
+        raise NonFiniteError("An output is too large for float32. Check the inputs' scale.")
+    shortest = outputs.astype(str).astype(float).tolist()  # 0.1, not 0.10000000149
+    if json:
+        show_json(
+            {
+                "output": shortest,
+                "backend": session.backend.name,
+                "telemetry": asdict(session.counts),
+            }
+        )
+    else:
+        show(json_format.dumps(shortest))

@@ -1,0 +1,161 @@
+"""A decoder as a folder that transformers loads."""
+
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnjax._tree import Params, named_leaves, parameter_shapes, restore
+from nnjax.data import PretrainedTokenizer, Tokenizer
+from nnjax.errors import CheckpointError, InputError
+from nnjax.formats import _trees
+from nnjax.formats._huggingface.config import ACTIVATIONS, SCALING, SHAPE
+from nnjax.formats._huggingface.files import CONFIG
+from nnjax.formats._huggingface.names import HEAD, parts
+from nnjax.formats._huggingface.tokenizer import tokenizer_files
+from nnjax.formats._huggingface.weights import WEIGHTS
+from nnjax.models import Decoder
+
+
+def export(
+    path: str | os.PathLike[str],
+    model: Decoder,
+    params: Params,
+    *,
+    tokenizer: Tokenizer | None = None,
+) -> str:
+    """Write a new folder as GPT-2, Llama, Qwen2 or Qwen3, whichever fits, and return its class.
+
+    The folder appears whole or not at all. If none fits, the error names what has no counterpart.
+    """
+    if not isinstance(model, Decoder):
+        raise InputError(f"Only a Decoder can be exported, not {type(model).__name__}.")
+    params = restore(parameter_shapes(model), params, "The weights do not fit", any_float=True)
+    model = _with_spare_leaves(model, tokenizer)
+    config = _gpt2_config(model) if model.positions == "learned" else _llama_config(model)
+    end_ids = list(getattr(tokenizer, "end_ids", ())) or None
+    config |= {"tie_word_embeddings": model.tied_head, "dtype": "float32"}
+    config |= {"bos_token_id": None, "eos_token_id": end_ids}
+    texts = tokenizer_files(tokenizer) if tokenizer else {}
+    texts[CONFIG] = json.dumps(config, indent=2)
+
+    folder = Path(path).resolve()
+    try:
+        if folder.exists() and (not folder.is_dir() or os.listdir(folder)):
+            raise CheckpointError(f"{path} is not an empty folder. Choose a new one.")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".nnjax-") as scratch:
+            (draft := Path(scratch, "model")).mkdir()
+            for name, text in texts.items():
+                (draft / name).write_text(text, encoding="utf-8")
+            _trees.write(_tensors(model, params), draft / WEIGHTS, {"format": "pt"})
+            shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors leaves it private
+            draft.replace(folder)
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot write {path}: {error.strerror or error}. Choose another folder."
+        ) from None
+    return str(config["architectures"][0])
+
+
+def _with_spare_leaves(model: Decoder, tokenizer: Tokenizer | None) -> Decoder:
+    """The model with the biases and scales that its counterpart has. They change nothing."""
+    if model.positions == "learned":
+        return replace(model, bias=True)
+    if model.qk_norm:
+        return replace(model, qk_scale=True)
+    # transformers gives any Qwen2 Qwen's way of splitting text, whatever its tokenizer's file says.
+    if model.qkv_bias and not isinstance(tokenizer, PretrainedTokenizer | None):
+        return replace(model, bias=True)
+    return model
+
+
+def _gpt2_config(model: Decoder) -> dict[str, Any]:
+    grouped = (model.kv_heads or model.heads) != model.heads
+    odd_heads = model.heads * (model.head_dim or model.width // model.heads) != model.width
+    _refuse(
+        "GPT-2, its decoder with learned positions",
+        model,
+        norm=model.norm != "layer",
+        gated=model.gated,
+        qk_norm=model.qk_norm,
+        kv_heads=grouped,
+        head_dim=odd_heads,
+    )
+    return {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "vocab_size": model.vocab,
+        "n_embd": model.width,
+        "n_layer": model.depth,
+        "n_head": model.heads,
+        "n_positions": model.context,
+        "n_inner": model.hidden,
+        "layer_norm_epsilon": model.norm_epsilon,
+        "activation_function": _activation(model),
+        "embd_pdrop": model.dropout,
+        "resid_pdrop": model.dropout,
+        "attn_pdrop": 0.0,
+    }
+
+
+def _llama_config(model: Decoder) -> dict[str, Any]:
+    uneven = bool(model.width % model.heads)
+    _refuse(
+        "Llama, its decoder with rotary positions",
+        model,
+        norm=model.norm != "rms",
+        gated=not model.gated,
+        heads=uneven,
+    )
+    family = "Qwen3" if model.qk_norm else "Qwen2" if model.qkv_bias and not model.bias else "Llama"
+    if model.qk_norm:
+        _refuse("Qwen3, its Llama with qk_norm", model, bias=model.bias, qkv_bias=model.qkv_bias)
+    scaling = None
+    if model.rope_scaling:
+        scaling = dict(zip(SCALING, model.rope_scaling, strict=True), rope_type="llama3")
+    sized = replace(model, hidden=model._feed_forward.hidden)
+    return {theirs: getattr(sized, ours) for ours, theirs in SHAPE.items()} | {
+        "model_type": family.lower(),
+        "architectures": [f"{family}ForCausalLM"],
+        "num_key_value_heads": model.kv_heads or model.heads,
+        "head_dim": model.head_dim or model.width // model.heads,
+        "rope_theta": model.rope_theta,
+        "rope_scaling": scaling,
+        "rms_norm_eps": model.norm_epsilon,
+        "hidden_act": _activation(model),
+        "attention_bias": model.bias,
+        "mlp_bias": model.bias,
+    }
+
+
+def _refuse(nearest: str, model: Decoder, **unmatched: bool) -> None:
+    unmatched["head_bias"] = model.head_bias
+    if fields := [f"{name}={getattr(model, name)!r}" for name, odd in unmatched.items() if odd]:
+        raise InputError(
+            f"{' and '.join(fields)} has no counterpart in transformers' {nearest}. "
+            "Keep this model in nnjax's format, with nnjax.save."
+        )
+
+
+def _activation(model: Decoder) -> str:
+    return next(theirs for theirs, ours in ACTIVATIONS.items() if ours == model.activation)
+
+
+def _tensors(model: Decoder, params: Params) -> dict[str, np.ndarray]:
+    leaves, tensors = named_leaves(jax.device_get(params)), {}
+    for name, like in named_leaves(parameter_shapes(model)).items():
+        spare = np.broadcast_to(name.endswith("scale"), like.shape)  # ones, or zeros for a bias
+        leaf = np.asarray(leaves.get(name, spare), np.float32)
+        for layer, whole in enumerate(leaf) if name.startswith("blocks/") else [(None, leaf)]:
+            for part in parts(model, name, whole.shape, layer):
+                piece, whole = np.split(whole, [part.shape[0 if part.turned else -1]], axis=-1)
+                tensors[part.name] = np.ascontiguousarray(piece.T if part.turned else piece)
+    prefix = "transformer." if model.positions == "learned" else "model."
+    return {name if name == HEAD else prefix + name: tensor for name, tensor in tensors.items()}

@@ -1,0 +1,118 @@
+"""A model's files, in a folder or on the hub."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nnjax._cache import cache_folder
+from nnjax._extras import require
+from nnjax.errors import CheckpointError
+
+CONFIG = "config.json"
+_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")  # so that a file cannot name one outside its folder
+
+
+class Folder:
+    """Files on this machine."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self._path = str(path), path
+
+    def find(self, name: str, *, fetch: bool = True) -> Path | None:
+        """Where a file is, if there is one. Without `fetch`, only if it is here already."""
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise CheckpointError(f"{self.name} refers to {name!r}, which is not one of its files.")
+        return self._find(name, fetch)
+
+    def _find(self, name: str, fetch: bool) -> Path | None:
+        return self._path / name if (self._path / name).is_file() else None
+
+    def text(self, name: str) -> str | None:
+        """A file in the encoding that JSON's rules detect, with newlines for its line ends."""
+        if (path := self.find(name)) is None:
+            return None
+        try:
+            data = path.read_bytes()
+            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        except (OSError, ValueError) as error:
+            raise CheckpointError(
+                f"Cannot read {name} of {self.name} ({error}). Fetch it again."
+            ) from None
+
+    def json(self, name: str, kind: type = dict) -> Any:
+        """A JSON file, which is empty if it is absent."""
+        if (text := self.text(name)) is None:
+            return kind()
+        try:
+            if isinstance(value := json.loads(text), kind):
+                return value
+            raise ValueError(f"it holds no {kind.__name__}")
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(
+                f"{name} of {self.name} is damaged ({error}). Fetch it again."
+            ) from None
+
+
+class Hub(Folder):
+    """One commit of a repository. What is in the hub's local cache is used without asking again."""
+
+    def __init__(self, name: str) -> None:
+        self._hub = require("huggingface_hub", "hub", f"{name} is no path here, and a hub id")
+        self.name, (self._repository, _, revision) = name, name.partition("@")
+        self._revision = revision or None
+        with self._explained(CONFIG):
+            if not isinstance(config := self._cached(CONFIG), str):
+                # With no network this fails at once, where a download would retry for 23 s.
+                url = self._hub.hf_hub_url(self._repository, CONFIG, revision=self._revision)
+                self._hub.get_hf_file_metadata(url)
+                config = self._download(CONFIG)
+        self._revision = Path(config).parent.name  # the commit, so all files are of one version
+
+    def _find(self, name: str, fetch: bool) -> Path | None:
+        with self._explained(name):
+            if (cached := self._cached(name)) is not None:  # it also remembers some absences
+                return Path(cached) if isinstance(cached, str) else None
+            return Path(self._download(name)) if fetch and name in self._listing else None
+
+    def _cached(self, name: str) -> Any:
+        return self._hub.try_to_load_from_cache(self._repository, name, revision=self._revision)
+
+    def _download(self, name: str) -> str:
+        return str(self._hub.hf_hub_download(self._repository, name, revision=self._revision))
+
+    @cached_property
+    def _listing(self) -> list[str]:
+        """The commit's files, kept on disk so that a later start knows what is absent, offline."""
+        record = cache_folder() / "hub" / f"{self._revision}.json"
+        with suppress(OSError, ValueError):
+            return list(json.loads(record.read_bytes()))
+        names = list(self._hub.list_repo_files(self._repository, revision=self._revision))
+        with suppress(OSError):
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_text(json.dumps(names))
+        return names
+
+    @contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each HTTP client has its own
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if isinstance(error, self._hub.errors.GatedRepoError):
+                problem = "is gated. Accept its terms on its page, and set HF_TOKEN"
+            elif status in (401, 403, 404) or isinstance(error, self._hub.errors.HFValidationError):
+                problem = (
+                    f"is neither a path here nor a model on the hub with a {name}. "
+                    "Check the spelling; a private model needs HF_TOKEN"
+                )
+            else:
+                cause = " ".join(str(error.__cause__ or error).split())[:160]
+                problem = (
+                    f"is no path here, and its {name} could not be downloaded ({cause}). Check the "
+                    "spelling, the network and HF_HUB_OFFLINE, or name a folder with its files"
+                )
+            raise CheckpointError(f"{self.name} {problem}.") from None

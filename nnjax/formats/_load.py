@@ -1,0 +1,88 @@
+"""Telling a source by its content."""
+
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from nnjax._tree import parameter_shapes
+from nnjax.errors import CheckpointError, InputError
+from nnjax.formats import _checkpoint, _huggingface, _tgpt, _znn
+from nnjax.formats._binary import Cursor
+from nnjax.formats._folder import MANIFEST
+from nnjax.formats._source import Loaded, Source
+from nnjax.models import to_config
+
+Location = str | os.PathLike[str]
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
+_KINDS = (
+    "Name an nnjax or Hugging Face folder, a TGPT or ZNN file, or a hub id such as owner/model."
+)
+
+
+def load(source: Location, *, model: type | None = None) -> Loaded:
+    """Read a model onto the host, and check every leaf. A model of your own needs its class.
+
+    `source` is an nnjax checkpoint, a TGPT or ZNN file, a Hugging Face folder, or a hub id such as
+    `owner/name` or `owner/name@revision`. Other frameworks' weights come as float32.
+    """
+    if is_checkpoint(source):
+        return _checkpoint.load(Path(source), model)
+    if model is not None:
+        raise InputError(f"model= is for nnjax's own checkpoints, and {source} is not one.")
+    return open_source(source).load()
+
+
+def inspect(source: Location) -> dict[str, Any]:
+    """A source's `format`, `model`, `parameters` and `file_bytes`, without reading its weights."""
+    if is_checkpoint(source):
+        return _checkpoint.inspect(Path(source))
+    opened = open_source(source)
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(opened.model)))
+    return asdict(
+        _checkpoint.Summary(opened.format, to_config(opened.model), parameters, opened.file_bytes)
+    )
+
+
+def is_checkpoint(source: Location) -> bool:
+    """Whether this is one of nnjax's own."""
+    return os.path.exists(os.path.join(source, MANIFEST))
+
+
+def open_source(source: Location) -> Source:
+    """Another framework's model. A path that exists wins over a hub id."""
+    path = Path(source)
+    try:
+        if path.is_file():
+            return _open_file(path)
+        if (path / _huggingface.CONFIG).exists():
+            return _huggingface.open_folder(path)
+        if path.exists():
+            raise CheckpointError(
+                f"{path} has no {MANIFEST} and no {_huggingface.CONFIG}. {_KINDS}"
+            )
+        # `runs/typo` is a mistake, and is not sent to the hub.
+        if (
+            isinstance(source, str)
+            and _HUB_ID.fullmatch(source)
+            and not Path(path.parts[0]).exists()
+        ):
+            return _huggingface.open_hub(source)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
+    raise CheckpointError(f"{path} does not exist. {_KINDS}")
+
+
+def _open_file(path: Path) -> Source:
+    with path.open("rb") as file:
+        magic = file.read(4)
+        file.seek(0)
+        for format in (_tgpt, _znn):
+            if magic == format.MAGIC:
+                return format.parse(Cursor(path, file))
+    beside = any((path.parent / name).exists() for name in (MANIFEST, _huggingface.CONFIG))
+    remedy = f"Name its folder, {path.parent}." if beside else _KINDS
+    raise CheckpointError(f"{path} is neither a TGPT nor a ZNN file. {remedy}")

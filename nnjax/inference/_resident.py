@@ -1,0 +1,87 @@
+"""Moving a Transformer's weights to a backend, a leaf at a time."""
+
+import os
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nnjax import formats, runtime
+from nnjax._tree import Params, map_named, named_leaves, parameter_shapes, restore
+from nnjax.data import Tokenizer
+from nnjax.decoding._text import check_tokenizer
+from nnjax.errors import InputError
+from nnjax.formats._load import is_checkpoint, open_source
+from nnjax.formats._source import Reader
+from nnjax.runtime import Backend
+from nnjax.telemetry import Counts
+
+Source = (
+    formats.Loaded | tuple[Any, Params] | tuple[Any, Params, Tokenizer] | str | os.PathLike[str]
+)
+
+
+class Opened(NamedTuple):
+    """A model of the wanted class, with its weights still to be read."""
+
+    model: Any
+    tokenizer: Tokenizer
+    read: Reader
+
+
+def open_model(source: Source, kind: Any, what: str) -> Opened:
+    """Refuse the wrong kind of model, or one without a tokenizer, before any weight is fetched."""
+    if isinstance(source, tuple):
+        source = formats.Loaded(*source)
+    if not isinstance(source, formats.Loaded | str | os.PathLike):
+        raise InputError(f"Name a source, or give (model, params, tokenizer); got {source!r:.80}.")
+    name = "The model" if isinstance(source, formats.Loaded) else str(source)
+    if not isinstance(source, formats.Loaded) and is_checkpoint(source):
+        source = formats.load(source)
+    found = source if isinstance(source, formats.Loaded) else open_source(source)
+    if not isinstance(found.model, kind):
+        uses = {"Decoder": "TextSession", "Encoder": "EmbeddingSession", "MLP": "DenseSession"}
+        other = type(found.model).__name__
+        raise InputError(
+            f"{name} is not {what}; its kind is {other}. Use {uses.get(other, 'apply')}."
+        )
+    tokenizer = found.tokenizer if isinstance(found, formats.Loaded) else found.tokenizer()
+    if tokenizer is None:
+        raise InputError(
+            f"{name} has no tokenizer. Save it with nnjax.save(tokenizer=...), put a "
+            "tokenizer.json in its Hugging Face folder, or give (model, params, tokenizer)."
+        )
+    check_tokenizer(tokenizer, found.model.vocab)
+    if not isinstance(found, formats.Loaded):
+        return Opened(found.model, tokenizer, found.reader())
+    template = parameter_shapes(found.model)
+    leaves = named_leaves(restore(template, found.params, "The weights do not fit", any_float=True))
+    return Opened(
+        found.model, tokenizer, lambda name, n: leaves[name] if n is None else leaves[name][n]
+    )
+
+
+def upload(opened: Opened, backend: Backend, counts: Counts, *, stacked: bool) -> Params:
+    """Float32 copies that the caller's later donations cannot touch. See `Decoder.init_cache`."""
+    shapes, layers = parameter_shapes(opened.model), range(opened.model.depth)
+    with runtime.batch(backend, counts=counts) as boundary:
+
+        def put(leaf: Any) -> jax.Array:
+            if isinstance(leaf, jax.Array):
+                return jax.device_put(boundary.put(leaf.astype(np.float32)), may_alias=False)
+            return boundary.put(np.asarray(leaf, np.float32))
+
+        def block(layer: int | None) -> Params:
+            def read(name: str, _: Any) -> Any:
+                if layer is None:
+                    return np.stack([opened.read(f"blocks/{name}", n) for n in layers])
+                return opened.read(f"blocks/{name}", layer)
+
+            return map_named(lambda name, _: put(read(name, _)), shapes["blocks"])
+
+        # The embedding goes first: it is the largest, and passes through several copies.
+        outer = {name: tree for name, tree in shapes.items() if name != "blocks"}
+        params = map_named(lambda name, _: put(opened.read(name, None)), outer)
+        params["blocks"] = block(None) if stacked else list(map(block, layers))
+        boundary.wait(params)
+    return params

@@ -1,0 +1,239 @@
+"""Text from a language model whose weights and cache stay on a backend."""
+
+import math
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from nnjax import decoding, runtime
+from nnjax._checks import check_choice, check_int
+from nnjax.data._chat import PLAIN_STOP, Messages, check_messages, encode_chat, has_template
+from nnjax.decoding._generator import Generator, check_prompt
+from nnjax.decoding._programs import LONGEST_RUN
+from nnjax.decoding._text import TextStream, encode_prompt
+from nnjax.errors import InputError
+from nnjax.inference._resident import Source, open_model, upload
+from nnjax.models import Decoder
+from nnjax.runtime import Backend
+from nnjax.telemetry import Counts
+
+Prompt = Messages | Sequence[int]  # a text, a conversation, or ids
+_MOST_PROMPTS = 256
+_STOP_RUN = 8
+_RUN_PARAMETERS = 30_000_000  # times tokens between readbacks, in a stream: about 10 ms on a CPU
+
+
+@dataclass
+class Completion:
+    """One prompt's result. `reason` is `stop` for an end token or a stop string, else `length`.
+
+    `ids` are all that were drawn, with those that ended it. Their `log_probabilities`, if asked
+    for, are the model's own, before any sampling rule.
+    """
+
+    seed: int
+    text: str = ""
+    ids: list[int] = field(default_factory=list)
+    log_probabilities: list[float] | None = None
+    reason: str = "length"
+
+
+class TextSession:
+    """A `Decoder` on a backend. A call uploads its prompt, and only token ids come back.
+
+    `source` is anything that `nnjax.load` opens, what that returned, or `(model, params,
+    tokenizer)`. The start that a prompt shares with the last call's text is not read again.
+
+    A prompt is a text, its ids, or a conversation: a list of `{"role": ..., "content": ...}`.
+    The methods that generate take `Sampling`'s fields, and:
+        max_tokens: the most to draw, 200 by default. It may exceed the context.
+        seed: repeats a sample; for a list of prompts, one for all or a list. By default, random.
+        stop: a string or a list of them. The text ends before the first, or at an end token.
+        end_ids: the end tokens, by default the model's own.
+        stride: past the context, the tokens that the window drops at once. 1 is exact, and reads
+            the window afresh for every token; n does so n times less often.
+        log_probabilities: whether `complete` brings those back too.
+
+    >>> from nnjax.data import ByteTokenizer
+    >>> model = Decoder.llama(vocab=256, width=16, depth=1, heads=2, context=8)
+    >>> session = TextSession((model, model.init(jax.random.key(0)), ByteTokenizer()))
+    >>> len(session.complete("To be", max_tokens=20).ids)
+    20
+    """
+
+    def __init__(
+        self, source: Source, backend: str | Backend = "auto", weights: str = "f32"
+    ) -> None:
+        check_choice("weights", weights, ("f32",))
+        self.backend, self.counts = runtime.select_backend(backend, 1), Counts()
+        opened = open_model(source, Decoder, "a language model")
+        self.model, self.tokenizer = opened.model, opened.tokenizer
+        self.params = upload(opened, self.backend, self.counts, stacked=False)
+        self._generator = Generator(self.model, self.params, self.backend, self.counts)
+        size = sum(leaf.size for leaf in jax.tree.leaves(self.params))
+        self._stream_run = min(max(_RUN_PARAMETERS // size, 1), LONGEST_RUN)
+
+    def generate(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
+        """The continuation of a prompt, or a list of them for a list of prompts."""
+        result = self.complete(prompt, **options)
+        return [each.text for each in result] if isinstance(result, list) else result.text
+
+    def complete(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
+        """As `generate`, but a `Completion` for each prompt."""
+        single = _is_single(prompt)
+        results, pieces = self._start([prompt] if single else prompt, streamed=False, **options)
+        for _ in pieces:
+            pass
+        return results[0] if single else results
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """The continuation in pieces, which join to what `generate` gives."""
+        return self._start([prompt], streamed=True, **options)[1]
+
+    def chat(self, messages: Messages, **options: Any) -> str:
+        """The reply to a user's text, or to a conversation."""
+        return str(self.complete(check_messages(messages), **options).text)
+
+    def beam_search(self, prompt: Prompt, **options: Any) -> list[tuple[str, float]]:
+        """Continuations and their scores, best first. See `decoding.beam_search`."""
+        ids, options = self._encode(prompt), {"end_ids": self._end_ids} | options
+        found = decoding.beam_search(self.model, self.params, ids, **self._where, **options)
+
+        def text(new: list[int]) -> str:
+            kept = new[:-1] if new[-1] in options["end_ids"] else new
+            return TextStream(self.tokenizer, ids).add(kept, last=True)
+
+        return [(text(new), score) for new, score in found]
+
+    def log_probabilities(self, text: Prompt) -> NDArray[np.float32]:
+        """Of each token but the first. See `decoding.log_probabilities`."""
+        return decoding.log_probabilities(
+            self.model, self.params, self._encode(text), **self._where
+        )
+
+    def perplexity(self, text: Prompt) -> float:
+        """`exp` of the mean loss of each token but the first."""
+        if not (scores := self.log_probabilities(text)).size:
+            raise InputError("Perplexity needs a text of two tokens or more.")
+        return math.exp(min(-scores.mean(dtype=np.float64), 709))
+
+    def _start(
+        self,
+        prompts: Any,
+        /,
+        *,
+        streamed: bool,
+        max_tokens: int = 200,
+        seed: int | Sequence[int] | None = None,
+        stop: str | Sequence[str] | None = None,
+        end_ids: Sequence[int] | None = None,
+        stride: int = 1,
+        log_probabilities: bool = False,
+        **sampling: Any,
+    ) -> tuple[list[Completion], Iterator[str]]:
+        """Check the arguments now. The results fill as the pieces of text are taken."""
+        check_int("The number of prompts", len(prompts), high=_MOST_PROMPTS)
+        rows, stops = list(map(self._encode, prompts)), _stops(stop)
+        plain = [_is_conversation(each) and not has_template(self.tokenizer) for each in prompts]
+        seeds = _seeds(seed, len(rows))
+        ends = self._end_ids if end_ids is None else end_ids
+        run = self._stream_run if streamed else LONGEST_RUN
+        if stops or any(plain):  # only the host sees one, and the rest of that run is wasted
+            run = min(run, max(self._stream_run, _STOP_RUN))
+        runs = self._generator.stream(
+            rows,
+            decoding.Sampling(**sampling),
+            max_tokens=max_tokens,
+            seeds=seeds,
+            end_ids=ends,
+            stride=stride,
+            run=run,
+            log_probabilities=log_probabilities,
+        )
+        results = [
+            Completion(seed, log_probabilities=[] if log_probabilities else None) for seed in seeds
+        ]
+        texts = [
+            TextStream(self.tokenizer, row, stops + [PLAIN_STOP] * more)
+            for row, more in zip(rows, plain, strict=True)
+        ]
+
+        def pieces() -> Iterator[str]:
+            for run in runs:
+                for n, (result, text) in enumerate(zip(results, texts, strict=True)):
+                    before = len(result.ids)
+                    yield _take(result, text, run.ids[n], ends)
+                    if result.log_probabilities is not None and run.log_probabilities:
+                        taken = len(result.ids) - before
+                        result.log_probabilities += run.log_probabilities[n][:taken]
+                if all(result.reason == "stop" for result in results):
+                    break
+            runs.close()  # which hands the cache back
+            for result, text in zip(results, texts, strict=True):
+                result.text += (rest := text.add([], last=True))
+                result.reason = "stop" if text.stopped else result.reason
+                yield rest
+
+        return results, filter(None, pieces())
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if _is_conversation(prompt):
+            return encode_chat(self.tokenizer, prompt)
+        if isinstance(prompt, str):
+            return encode_prompt(self.tokenizer, prompt)
+        if not isinstance(prompt, list | tuple | range | np.ndarray | jax.Array):
+            raise InputError(f"A prompt is a text, its ids or a conversation; got {prompt!r:.80}.")
+        return check_prompt(prompt, self.model)
+
+    @property
+    def _end_ids(self) -> Sequence[int]:
+        return getattr(self.tokenizer, "end_ids", ())
+
+    @property
+    def _where(self) -> dict[str, Any]:
+        return {"backend": self.backend, "counts": self.counts}
+
+
+def _take(result: Completion, text: TextStream, ids: list[int], ends: Sequence[int]) -> str:
+    """Add a run to a result, up to whatever ends it, and return the new text."""
+    piece = ""
+    for group in [[token] for token in ids] if text.stops else [ids]:
+        if result.reason == "stop" or not group:
+            break
+        result.ids += group
+        piece += text.add(group[:-1] if group[-1] in ends else group)
+        if text.stopped or group[-1] in ends:
+            result.reason = "stop"
+    result.text += piece
+    return piece
+
+
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _is_single(prompt: Any) -> bool:
+    listed = isinstance(prompt, list | tuple) and bool(prompt)
+    return not (listed and isinstance(prompt[0], str | list | tuple | np.ndarray))
+
+
+def _seeds(seed: Any, count: int) -> Sequence[int]:
+    if not isinstance(seed, Sequence):
+        return [secrets.randbits(32) if seed is None else seed for _ in range(count)]
+    if len(seed) != count:
+        raise InputError(f"There are {count} prompts and {len(seed)} seeds.")
+    return seed
+
+
+def _stops(stop: Any) -> list[str]:
+    stops = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
+    if not all(isinstance(each, str) and each for each in stops):
+        raise InputError(
+            f"stop must be a string or a list of strings, none empty; got {stop!r:.80}."
+        )
+    return stops

@@ -1,0 +1,52 @@
+"""Three published models beside their home frameworks. `make test ARGS="-m hub"` runs these."""
+
+import jax
+import numpy as np
+import pytest
+
+import nnjax
+from nnjax.data._chat import encode_chat
+from tests.helpers import TEXT, assert_close
+from tests.pretrained import logits, torch, transformers
+
+pytestmark = pytest.mark.hub
+PROMPT = "In 1843, Ada Lovelace wrote that the engine"
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_decoder(backend, name):
+    peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, session = (
+        transformers.AutoTokenizer.from_pretrained(name),
+        nnjax.TextSession(name, backend),
+    )
+    ids = tokenizer.encode(PROMPT)
+    ids = peer.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False)[0].tolist()
+    result = session.complete(PROMPT, max_tokens=64, temperature=0)
+    assert session.tokenizer.encode(PROMPT) + result.ids == ids
+    assert (len(result.ids), PROMPT + result.text) == (64, tokenizer.decode(ids))
+
+    ours = jax.jit(session.model.apply)(session.params, np.array([ids]))
+    print("largest difference:", gap := np.abs(ours - logits(peer, [ids])).max())
+    assert gap < 2e-3
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": "What is the capital of France?"}]
+        expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        assert encode_chat(session.tokenizer, chat) == expected
+        reply = session.complete(chat, temperature=0)
+        assert (reply.reason, "Paris" in reply.text) == ("stop", True)
+
+
+def test_a_sentence_encoder(backend):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    peer = pytest.importorskip("sentence_transformers").SentenceTransformer(name, device="cpu")
+    words, session = (
+        TEXT.replace(".", "").replace("naps", "nap").split(),
+        nnjax.EmbeddingSession(name, backend),
+    )
+    texts = [" ".join(words[: n - 2]) for n in (5, 200, 300)] + ["Café, HELLO!"]
+    assert [len(session.tokenizer.encode(text)) for text in texts] == [5, 200, 300, 6]
+    expected = peer.encode(texts)
+    print("largest difference:", np.abs(session.embed(texts) - expected).max())
+    assert_close(session.embed(texts), expected, 1e-5)
+    assert_close(np.array(list(map(session.embed, texts))), expected, 1e-5)
