@@ -28,6 +28,13 @@ from nnjax.telemetry import Counts
 _SHORT_CHUNK, _LONG_CHUNK = 64, 512  # the only lengths at which a prompt is read
 _SMALLEST_CACHE = 256
 _END_SLOTS = 16
+# On a CPU a tiny model's step is mostly the starting of kernels, and these options make fewer. They
+# sum in one pass, which a large vocabulary would feel in its rounding.
+_TINY = 1_000_000  # parameters
+_FEWER_KERNELS = {
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 @dataclass(frozen=True)
@@ -42,13 +49,19 @@ Runs = collections.abc.Generator[Run, None, None]
 
 
 @cache
-def _compiled(donate: bool) -> SimpleNamespace:
+def _compiled(donate: bool, tiny: bool) -> SimpleNamespace:
+    options = _FEWER_KERNELS if tiny and jax.__version_info__ >= (0, 10) else None
     return SimpleNamespace(
         start=jax.jit(_programs.start),
         resize=jax.jit(_programs.resize, static_argnums=(0, 1, 2), keep_unused=True),
         widen=jax.jit(_programs.widen, static_argnums=0),
         catch_up=jax.jit(_programs.catch_up, static_argnums=(0, 1), donate_argnums=(5,) * donate),
-        advance=jax.jit(_programs.advance, static_argnums=0, donate_argnums=(4,) * donate),
+        advance=jax.jit(
+            _programs.advance,
+            static_argnums=0,
+            donate_argnums=(4,) * donate,
+            compiler_options=options,
+        ),
     )
 
 
@@ -60,7 +73,8 @@ class Generator:
 
     def __init__(self, model: Decoder, params: Params, backend: Backend, counts: Counts) -> None:
         self.model, self.params, self.backend, self.counts = model, params, backend, counts
-        self._run = _compiled(backend.donates)
+        self.size = sum(leaf.size for leaf in jax.tree.leaves(params))
+        self._run = _compiled(backend.donates, backend.name == "cpu" and self.size <= _TINY)
         self._lock = threading.Lock()
         self._kept: tuple[KVCache, list[list[int]]] | None = None  # with the ids that it holds
         self._rules: tuple[Rules, Rules] | None = None  # on the host, and on the backend

@@ -75,8 +75,7 @@ class TextSession:
         self.model, self.tokenizer = opened.model, opened.tokenizer
         self.params = upload(opened, self.backend, self.counts, stacked=False)
         self._generator = Generator(self.model, self.params, self.backend, self.counts)
-        size = sum(leaf.size for leaf in jax.tree.leaves(self.params))
-        self._stream_run = min(max(_RUN_PARAMETERS // size, 1), LONGEST_RUN)
+        self._stream_run = min(max(_RUN_PARAMETERS // self._generator.size, 1), LONGEST_RUN)
 
     def generate(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
         """The continuation of a prompt, or a list of them for a list of prompts."""
