@@ -25,6 +25,7 @@ def test_the_joined_stream_equals_the_whole_text(noise, size, prompt):
 def test_no_part_of_a_stop_string_shows_unless_the_text_ends_in_it():
     assert streamed([b"xE", b"N", b"Dy"], ["END"]) == (["x", "", "", ""], True)
     assert streamed([b"xE", b"N"], ["END"]) == (["x", "", "EN"], False)
+    assert streamed([b"xEND"], ["END", "N"]) == (["xE", ""], True)  # as if one at a time
 
 
 @given(

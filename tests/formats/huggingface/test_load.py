@@ -150,9 +150,10 @@ def test_bad_weights_are_named(folder):
 
 
 def test_end_tokens_are_gathered_from_every_file(folder):
-    edit(folder / "config.json", eos_token_id=[7, 8])
+    edit(folder / "config.json", eos_token_id=[7, 0])
+    edit(folder / "tokenizer_config.json", eos_token="<turn>")
     edit(folder / "generation_config.json", eos_token_id=9)
-    assert sorted(nnjax.load(folder).tokenizer.end_ids) == [0, 7, 8, 9]  # 0 is the tokenizer's
+    assert sorted(nnjax.load(folder).tokenizer.end_ids) == [0, 2, 7, 9]  # 2 is the tokenizer's
 
 
 def test_the_templates_own_file_wins(folder):
