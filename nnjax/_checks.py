@@ -41,3 +41,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Require one of a few names."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def check_search(queries: tuple[int, ...], items: tuple[int, ...], k: int) -> None:
+    """The shapes of a search, on the host or on a device."""
+    if len(queries) != 2 or len(items) != 2 or queries[1] != items[1]:
+        raise InputError(
+            f"Expected queries [n, dim] and items [m, dim], got {list(queries)} and {list(items)}."
+        )
+    check_int("k", k, high=items[0])

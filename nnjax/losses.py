@@ -9,12 +9,20 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from nnjax import ops
+from nnjax._checks import check_number
 from nnjax._tree import Params
 from nnjax.errors import InputError
 from nnjax.ops._choice import narrow
 from nnjax.ops._common import widen
 
-__all__ = ["binary_cross_entropy", "cross_entropy", "next_token_loss", "squared_error"]
+__all__ = [
+    "binary_cross_entropy",
+    "cross_entropy",
+    "info_nce",
+    "negative_sampling",
+    "next_token_loss",
+    "squared_error",
+]
 
 
 def cross_entropy(
@@ -64,6 +72,32 @@ def squared_error(predictions: jax.Array, targets: jax.Array) -> jax.Array:
     """
     _require_same_shape("predictions", predictions, "targets", targets)
     return jnp.mean((widen(predictions) - targets) ** 2)
+
+
+def negative_sampling(scores: jax.Array) -> jax.Array:
+    """Nats per row, for log-odds [..., 1 + negatives] whose first is of a pair that was seen.
+
+    >>> round(float(negative_sampling(jnp.zeros((4, 2)))), 4)
+    1.3863
+    """
+    seen = jnp.broadcast_to(jnp.arange(scores.shape[-1]) == 0, scores.shape)
+    return scores.shape[-1] * binary_cross_entropy(scores, seen)
+
+
+def info_nce(similarities: jax.Array, *, temperature: float | jax.Array = 0.05) -> jax.Array:
+    """Symmetric InfoNCE, for similarities [n, n] whose diagonal holds the matching pairs.
+
+    It is the mean of two cross entropies: each row picks its column, and each column its row.
+
+    >>> round(float(info_nce(jnp.zeros((4, 4)))), 4)
+    1.3863
+    """
+    if similarities.ndim != 2 or len(similarities) != similarities.shape[1]:
+        raise InputError(f"similarities must be [n, n], got {list(similarities.shape)}.")
+    if not isinstance(temperature, jax.Array):  # which may be learned
+        check_number("temperature", temperature, above=0)
+    logits, labels = widen(similarities) / temperature, jnp.arange(len(similarities))
+    return (cross_entropy(logits, labels) + cross_entropy(logits.T, labels)) / 2
 
 
 def next_token_loss(model: Any) -> Callable[..., tuple[jax.Array, dict[str, jax.Array]]]:

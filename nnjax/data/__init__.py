@@ -1,10 +1,13 @@
-"""Text on the host: reading files, tokenizers, and batches of token windows."""
+"""Text on the host: reading files, tokenizers, and batches."""
 
+from nnjax.data._batches import bucketed_batches, pad, random_batches
 from nnjax.data._bpe import BPETokenizer
 from nnjax.data._corpus import Corpus, TokenFile, read_corpus
 from nnjax.data._pretrained import PretrainedTokenizer
+from nnjax.data._skip_grams import skip_grams
 from nnjax.data._tokenizers import AsciiTokenizer, ByteTokenizer, CharTokenizer, Tokenizer
 from nnjax.data._windows import consecutive_windows, random_windows
+from nnjax.data._words import WordTokenizer
 
 __all__ = [
     "AsciiTokenizer",
@@ -15,7 +18,12 @@ __all__ = [
     "PretrainedTokenizer",
     "TokenFile",
     "Tokenizer",
+    "WordTokenizer",
+    "bucketed_batches",
     "consecutive_windows",
+    "pad",
+    "random_batches",
     "random_windows",
     "read_corpus",
+    "skip_grams",
 ]

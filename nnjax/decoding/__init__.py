@@ -4,6 +4,7 @@ from nnjax.decoding._beam import beam_search
 from nnjax.decoding._generate import generate, stream, stream_text
 from nnjax.decoding._sampling import Sampling, sample
 from nnjax.decoding._score import log_probabilities
+from nnjax.decoding._translate import translate
 
 __all__ = [
     "Sampling",
@@ -13,4 +14,5 @@ __all__ = [
     "sample",
     "stream",
     "stream_text",
+    "translate",
 ]

@@ -10,6 +10,7 @@ from nnjax.data import (
     CharTokenizer,
     PretrainedTokenizer,
     Tokenizer,
+    WordTokenizer,
 )
 from nnjax.errors import CheckpointError
 
@@ -23,6 +24,8 @@ def to_json(tokenizer: Tokenizer) -> dict[str, Any]:
             return {"type": "bytes"}
         case BPETokenizer(merges):
             return {"type": "bpe", "merges": merges}
+        case WordTokenizer(words):
+            return {"type": "words", "words": words}
         case AsciiTokenizer():
             return {"type": "ascii"}
         case PretrainedTokenizer():
@@ -42,6 +45,8 @@ def from_json(stored: Any) -> Tokenizer:
             return ByteTokenizer()
         case {"type": "bpe", "merges": merges}:
             return BPETokenizer(tuple(map(tuple, merges)))
+        case {"type": "words", "words": words}:
+            return WordTokenizer(tuple(words))
         case {"type": "ascii"}:
             return AsciiTokenizer()
         case {"type": "pretrained", "end_ids": end_ids}:

@@ -6,9 +6,23 @@ run as `auto`, which for a plain matrix product is always XLA's.
 
 from nnjax.layers._attention import SelfAttention
 from nnjax.layers._cache import KVCache
+from nnjax.layers._conv import Conv2d
+from nnjax.layers._cross_attention import CrossAttention
 from nnjax.layers._embedding import Embedding
 from nnjax.layers._feed_forward import FeedForward
+from nnjax.layers._gru import GRU
 from nnjax.layers._linear import Linear
 from nnjax.layers._norm import LayerNorm, RMSNorm
 
-__all__ = ["Embedding", "FeedForward", "KVCache", "LayerNorm", "Linear", "RMSNorm", "SelfAttention"]
+__all__ = [
+    "GRU",
+    "Conv2d",
+    "CrossAttention",
+    "Embedding",
+    "FeedForward",
+    "KVCache",
+    "LayerNorm",
+    "Linear",
+    "RMSNorm",
+    "SelfAttention",
+]

@@ -1,8 +1,24 @@
 """Models: frozen dataclasses with `init` and `apply` that are their own configuration."""
 
+from nnjax.models._classifier import TextClassifier
 from nnjax.models._config import from_config, to_config
 from nnjax.models._decoder import Decoder
+from nnjax.models._dual_encoder import DualEncoder
 from nnjax.models._encoder import Encoder
 from nnjax.models._mlp import MLP
+from nnjax.models._seq2seq import Seq2Seq
+from nnjax.models._skip_gram import SkipGram
+from nnjax.models._summary import summary
 
-__all__ = ["MLP", "Decoder", "Encoder", "from_config", "to_config"]
+__all__ = [
+    "MLP",
+    "Decoder",
+    "DualEncoder",
+    "Encoder",
+    "Seq2Seq",
+    "SkipGram",
+    "TextClassifier",
+    "from_config",
+    "summary",
+    "to_config",
+]

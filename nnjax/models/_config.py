@@ -5,12 +5,24 @@ import json
 from typing import Any
 
 from nnjax.errors import InputError
+from nnjax.models._classifier import TextClassifier
 from nnjax.models._decoder import Decoder
+from nnjax.models._dual_encoder import DualEncoder
 from nnjax.models._encoder import Encoder
 from nnjax.models._mlp import MLP
+from nnjax.models._seq2seq import Seq2Seq
+from nnjax.models._skip_gram import SkipGram
 
-_BUILT_IN: dict[str, type] = {"decoder": Decoder, "encoder": Encoder, "mlp": MLP}
-_CUSTOM = "custom:"
+_BUILT_IN: dict[str, type] = {
+    "decoder": Decoder,
+    "encoder": Encoder,
+    "mlp": MLP,
+    "dual_encoder": DualEncoder,
+    "seq2seq": Seq2Seq,
+    "skip_gram": SkipGram,
+    "text_classifier": TextClassifier,
+}
+_CUSTOM, _NESTED = "custom:", "nnjax_model"
 
 
 def to_config(model: Any) -> dict[str, Any]:
@@ -30,15 +42,18 @@ def to_config(model: Any) -> dict[str, Any]:
         for field in dataclasses.fields(model)
         if field.init and field.metadata.get("stored", True)
     }
+    names = {cls: name for name, cls in _BUILT_IN.items()}
     for name, value in fields.items():
+        if type(value) in names:
+            fields[name] = {_NESTED: to_config(value)}
+            continue
         try:
             json.dumps(value, allow_nan=False)
         except (TypeError, ValueError):
             raise InputError(
                 f"The model's field {name!r} holds {value!r}, which JSON cannot store. "
-                "Use numbers, strings, booleans, None and tuples of them."
+                "Use numbers, strings, booleans, None, tuples of them, and built-in models."
             ) from None
-    names = {cls: name for name, cls in _BUILT_IN.items()}
     return {"type": names.get(type(model), _CUSTOM + type(model).__name__), "fields": fields}
 
 
@@ -58,4 +73,6 @@ def from_config(config: dict[str, Any], model: type | None = None) -> Any:
 
 
 def _hashable(value: Any) -> Any:
+    if isinstance(value, dict) and _NESTED in value:
+        return from_config(value[_NESTED])
     return tuple(map(_hashable, value)) if isinstance(value, list) else value

@@ -157,3 +157,9 @@ class Encoder:
         check_number("norm_epsilon", self.norm_epsilon, above=0)
         if self.width % self.heads:
             raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+
+
+def check_encoder(encoder: Any) -> None:
+    """For the models that hold one."""
+    if not isinstance(encoder, Encoder):
+        raise InputError(f"encoder must be an nnjax.models.Encoder, got {encoder!r:.80}.")

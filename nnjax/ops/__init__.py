@@ -8,20 +8,26 @@ Statistics and angles are computed in float32 or wider, whatever the inputs' dty
 
 from nnjax.ops._attention import attention
 from nnjax.ops._choice import explain
+from nnjax.ops._conv import average_pool, conv2d, max_pool
 from nnjax.ops._cross_entropy import cross_entropy
 from nnjax.ops._decode_attention import decode_attention
 from nnjax.ops._dropout import dropout
 from nnjax.ops._embed import embed
 from nnjax.ops._gelu import gelu
+from nnjax.ops._heads import batched_matmul, merge_heads, split_heads
 from nnjax.ops._linear import linear
 from nnjax.ops._linear_gelu import linear_gelu
 from nnjax.ops._norm import layer_norm, rms_norm
 from nnjax.ops._rotary import rotary
+from nnjax.ops._search import search
 from nnjax.ops._softmax import softmax
 from nnjax.ops._top_k import top_k
 
 __all__ = [
     "attention",
+    "average_pool",
+    "batched_matmul",
+    "conv2d",
     "cross_entropy",
     "decode_attention",
     "dropout",
@@ -31,8 +37,12 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_gelu",
+    "max_pool",
+    "merge_heads",
     "rms_norm",
     "rotary",
+    "search",
     "softmax",
+    "split_heads",
     "top_k",
 ]

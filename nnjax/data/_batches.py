@@ -1,0 +1,106 @@
+"""Batches of examples: random rows, padding, and buckets of like length."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nnjax._checks import check_choice, check_int
+from nnjax._columns import as_columns
+from nnjax.errors import InputError
+
+Batch = dict[str, NDArray]
+
+
+def pad(
+    sequences: Sequence[ArrayLike],
+    length: int | None = None,
+    *,
+    value: int = 0,
+    side: str = "right",
+) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    """Ids [rows, length], by default the longest's, and a mask that is True at the real ones.
+
+    Nothing is cut: a longer sequence is an error.
+
+    >>> [x.tolist() for x in pad([[7, 8], [9]])]
+    [[[7, 8], [9, 0]], [[True, True], [True, False]]]
+    """
+    check_choice("side", side, ("left", "right"))
+    rows = [np.asarray(sequence) for sequence in sequences]
+    for n, row in enumerate(rows):
+        if row.ndim != 1 or (row.size and row.dtype.kind not in "iu"):
+            raise InputError(f"Sequence {n} must be a list of ids, got {sequences[n]!r:.60}.")
+    lengths = np.array([len(row) for row in rows], int)
+    length = int(lengths.max(initial=0)) if length is None else length
+    check_int("length", length, low=0)
+    if (lengths > length).any():
+        raise InputError(
+            f"Sequence {lengths.argmax()} has {lengths.max()} ids, more than {length}. "
+            "Cut it, or allow a greater length."
+        )
+    mask = (np.arange(length) < lengths[:, None])[:, :: 1 if side == "right" else -1]
+    ids = np.full(mask.shape, value, np.int32)
+    ids[mask] = np.concatenate([np.zeros(0, np.int32), *rows])
+    return ids, np.ascontiguousarray(mask)
+
+
+def random_batches(*, batch: int, seed: int = 0, **columns: ArrayLike) -> Callable[[int], Batch]:
+    """A function from the step to `batch` distinct random rows of each named array.
+
+    >>> random_batches(x=np.ones((9, 3)), y=np.arange(9), batch=4)(0)["x"].shape
+    (4, 3)
+    """
+    arrays, count = as_columns(columns)
+    check_int("batch", batch, high=count)
+    check_int("seed", seed, low=0)
+
+    def draw(step: int) -> Batch:
+        rows = np.random.default_rng([seed, step]).choice(count, batch, replace=False)
+        return {name: array[rows] for name, array in arrays.items()}
+
+    return draw
+
+
+def bucketed_batches(
+    sequences: Sequence[Any],
+    *,
+    lengths: Sequence[int],
+    batch: int,
+    seed: int = 0,
+    **columns: ArrayLike,
+) -> Callable[[int], Batch]:
+    """A function from the step to `tokens` and `mask` of one of the `lengths`, with their columns.
+
+    Each sequence goes in the shortest bucket that holds it, and all are equally likely. A step
+    compiles once for each length.
+
+    >>> draw = bucketed_batches([[1], [2, 3, 4]], lengths=[2, 4], batch=3, label=[0, 1])
+    >>> sorted({draw(step)["tokens"].shape for step in range(9)})
+    [(3, 2), (3, 4)]
+    """
+    check_int("batch", batch)
+    check_int("seed", seed, low=0)
+    check_int("The number of sequences", len(sequences))
+    check_int("The number of lengths", len(lengths))
+    for length in lengths:
+        check_int("Each of lengths", length)
+    sizes, limits = np.array([len(sequence) for sequence in sequences]), sorted(set(lengths))
+    arrays, _ = as_columns({"sequences": sizes} | columns)
+    if sizes.max() > limits[-1]:
+        raise InputError(
+            f"Sequence {sizes.argmax()} has {sizes.max()} ids, and the longest bucket holds "
+            f"{limits[-1]}. Cut it, or add a longer bucket."
+        )
+    homes = np.searchsorted(limits, sizes)
+    members = [np.flatnonzero(homes == n) for n in range(len(limits))]
+
+    def draw(step: int) -> Batch:
+        rng = np.random.default_rng([seed, step])
+        home = rng.choice(homes)  # so a bucket is as likely as it is full
+        rows = rng.choice(members[home], batch, replace=len(members[home]) < batch)
+        tokens, mask = pad([sequences[n] for n in rows], limits[home])
+        return {name: arrays[name][rows] for name in columns} | {"tokens": tokens, "mask": mask}
+
+    return draw

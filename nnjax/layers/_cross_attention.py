@@ -1,0 +1,65 @@
+"""Attention from one sequence to another."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from nnjax import ops
+from nnjax._tree import Params
+from nnjax.layers._linear import Linear
+
+Memory = tuple[jax.Array, jax.Array]  # keys and values, each [batch, source, heads, dim]
+
+
+@dataclass(frozen=True)
+class CrossAttention:
+    """Queries from `x`, keys and values from a source, which `remember` projects once."""
+
+    width: int
+    heads: int
+    precision: str = "f32"
+    implementation: str = "auto"
+
+    def init(self, key: jax.Array) -> Params:
+        shapes = zip(
+            ("query", "key_value", "out"), (1, 2, 1), jax.random.split(key, 3), strict=True
+        )
+        return {name: self._linear(parts).init(key) for name, parts, key in shapes}
+
+    def remember(self, params: Params, source: jax.Array) -> Memory:
+        """The keys and values of source [batch, time, width]."""
+        keys, values = jnp.split(self._linear(2).apply(params["key_value"], source), 2, axis=-1)
+        return self._heads(keys), self._heads(values)
+
+    def apply(
+        self,
+        params: Params,
+        x: jax.Array,
+        memory: Memory,
+        *,
+        key: jax.Array | None = None,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        """Mix the source into x [batch, time, width]. `mask` is False at the source's padding."""
+        heads = ops.attention(self._queries(params, x), *memory, False, mask, self.implementation)
+        return self._linear(1).apply(params["out"], heads.reshape(x.shape))
+
+    def weights(
+        self, params: Params, x: jax.Array, memory: Memory, *, mask: jax.Array | None = None
+    ) -> jax.Array:
+        """Where `apply` looks: [batch, heads, time, source]."""
+        q = self._queries(params, x)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, memory[0]) * q.shape[-1] ** -0.5
+        return ops.softmax(scores, None if mask is None else mask[:, None, None])
+
+    def _queries(self, params: Params, x: jax.Array) -> jax.Array:
+        return self._heads(self._linear(1).apply(params["query"], x))
+
+    def _heads(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:2], self.heads, -1)
+
+    def _linear(self, parts: int) -> Linear:
+        return Linear(
+            self.width, parts * self.width, True, None, self.precision, self.implementation
+        )
