@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: run test lint acceptance bench
+.PHONY: run test lint notebooks acceptance bench
 
 run: $(VENV)/.installed
 	$(BIN)/nnjax train $(ARGS)
@@ -17,7 +17,10 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-acceptance: $(VENV)/.installed-test
+notebooks: $(VENV)/.installed-test $(VENV)/.installed-notebooks
+	$(BIN)/python -m tests.course.notebooks $(ARGS)
+
+acceptance: $(VENV)/.installed-test $(VENV)/.installed-notebooks
 	$(BIN)/pytest -m acceptance -v -rs $(ARGS)
 
 bench: $(VENV)/.installed-peers

@@ -12,8 +12,10 @@ __all__ = [
     "DenseSession",
     "EmbeddingSession",
     "TextSession",
+    "algorithms",
     "batch",
     "bridge",
+    "course",
     "data",
     "decoding",
     "errors",
@@ -46,7 +48,9 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from nnjax import (
+        algorithms,
         bridge,
+        course,
         data,
         decoding,
         errors,

@@ -11,6 +11,10 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise NnjaxError(
-            f'{purpose} needs {module} ({error}). In the nnjax checkout: pip install ".[{extra}]"'
-        ) from None
+        raise missing(module, extra, purpose, error) from None
+
+
+def missing(package: str, extra: str, purpose: str, cause: Exception) -> NnjaxError:
+    return NnjaxError(
+        f'{purpose} needs {package} ({cause}). In the nnjax checkout: pip install ".[{extra}]"'
+    )

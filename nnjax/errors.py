@@ -4,6 +4,7 @@ __all__ = [
     "BackendError",
     "BudgetError",
     "CheckpointError",
+    "ClaimError",
     "InputError",
     "NnjaxError",
     "NonFiniteError",
@@ -38,6 +39,10 @@ class TransferError(NnjaxError, RuntimeError):
 
 class BudgetError(NnjaxError, AssertionError):
     """A block of code did more than its budget allows."""
+
+
+class ClaimError(NnjaxError, AssertionError):
+    """A lesson's result is not what its text says."""
 
 
 class TelemetryError(NnjaxError, RuntimeError):

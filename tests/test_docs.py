@@ -6,7 +6,7 @@ import pytest
 import nnjax
 from tests.helpers import ROOT
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "notebooks/README.md"]
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
@@ -15,7 +15,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, {})
-    for target in re.findall(r"\]\(([\w./]+)[#)]", text):
+    for target in re.findall(r"\]\(([\w./-]+)[#)]", text):
         assert (page.parent / target).exists()
 
 

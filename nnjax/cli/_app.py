@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from nnjax import __version__
-from nnjax.cli import _bench, _doctor, _export, _generate, _inspect, _predict, _train
+from nnjax.cli import _bench, _doctor, _export, _generate, _inspect, _lesson, _predict, _train
 from nnjax.cli._output import note
 from nnjax.errors import NnjaxError
 
@@ -28,6 +28,7 @@ app.command()(_inspect.inspect)
 app.command()(_export.export)
 app.command()(_doctor.doctor)
 app.command()(_bench.bench)
+app.add_typer(_lesson.lesson, name="lesson")
 
 
 def _show_version(asked: bool) -> None:

@@ -21,6 +21,10 @@ class Source:
     line: int
 
     def __str__(self) -> str:
+        # A notebook's cell runs under a made-up file name.
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if shell is not None and (cell := shell.compile.format_code_name(self.file)):
+            return f"{cell[1]}:{self.line}"
         path = Path(self.file)
         inside = path.is_relative_to(Path.cwd())
         return f"{path.relative_to(Path.cwd()) if inside else path}:{self.line}"

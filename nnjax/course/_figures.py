@@ -1,0 +1,56 @@
+"""A figure's frame: its style, and where it goes."""
+
+import io
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from nnjax._extras import require
+from nnjax.course._run import settings
+
+# Seven of Okabe and Ito's colours, which colour-blind readers can tell apart, and three more.
+COLOURS = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"),
+    *("#56b4e9", "#000000", "#8c510a", "#999999", "#7b3294"),
+)
+_STYLE = {
+    "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlesize": 10,
+    "font.size": 9,
+    "legend.frameon": False,
+}
+
+
+@contextmanager
+def figure(title: str, columns: int = 1, *, height: float = 3.0) -> Iterator[Any]:
+    """Matplotlib axes, one or a row of them. A notebook shows the result; a script saves it."""
+    with require("matplotlib", "course", "A figure").rc_context(_STYLE):
+        from matplotlib.figure import Figure
+
+        frame = Figure((min(3.5 + 2.5 * columns, 10), height), dpi=100, layout="constrained")
+        frame.suptitle(title, fontweight="bold")
+        yield frame.subplots(1, columns)
+        png = _small_png(frame)
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if hasattr(shell, "kernel"):
+        display = sys.modules["IPython"].display
+        display.display({"image/png": png, "text/plain": title}, raw=True)
+    else:
+        path = settings().figures / ("-".join(re.findall(r"\w+", title.lower())) + ".png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(png)
+        print(f"Figure: {path}")
+
+
+def _small_png(frame: Any) -> bytes:
+    """With a palette it takes a third of the room, and the notebooks hold every figure."""
+    from PIL import Image
+
+    frame.savefig(full := io.BytesIO(), format="png")
+    image = Image.open(full).convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE)
+    image.save(small := io.BytesIO(), "png", optimize=True)
+    return small.getvalue()

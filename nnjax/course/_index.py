@@ -1,0 +1,68 @@
+"""Which lessons there are, and where their files lie."""
+
+import difflib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnjax.errors import InputError
+
+# A wheel holds the two folders inside this package; a checkout, at its root.
+_HERE = Path(__file__).parent
+_HOME = _HERE if (_HERE / "lessons").is_dir() else _HERE.parent.parent
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One question, and the script that answers it."""
+
+    number: int
+    name: str
+    question: str
+    script: Path
+    notebook: Path
+
+
+def lessons() -> list[Lesson]:
+    """The course, in order.
+
+    >>> lessons()[0].name
+    'backprop'
+    """
+    found = []
+    for script in sorted((_HOME / "lessons").glob("[0-9][0-9]-*.py")):
+        number, name = script.stem.split("-", 1)
+        title = script.read_text(encoding="utf-8").splitlines()[1].strip("# ")
+        notebook = _HOME / "notebooks" / f"{script.stem}.ipynb"
+        found.append(Lesson(int(number), name, title, script, notebook))
+    return found
+
+
+def find(name: str) -> Lesson:
+    """The lesson of this name or number."""
+    known = {lesson.name: lesson for lesson in lessons()}
+    for lesson in known.values():
+        if name.lstrip("0") in (lesson.name, str(lesson.number), lesson.script.stem.lstrip("0")):
+            return lesson
+    guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
+    raise InputError(f"There is no lesson {name!r:.80}.{guess} `nnjax lesson list` shows them all.")
+
+
+def copy_notebooks(folder: str | os.PathLike[str]) -> list[Path]:
+    """Copy the notebooks and their index page into a folder, and return the new files.
+
+    A file that is already there is left as it is, since it may hold a learner's work.
+    """
+    copied = []
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for source in [_HOME / "notebooks/README.md", *(lesson.notebook for lesson in lessons())]:
+            if not os.path.lexists(target := Path(folder, source.name)):
+                partial = target.with_name(f".{target.name}.partial")
+                partial.write_bytes(source.read_bytes())
+                copied.append(partial.replace(target))
+    except OSError as error:
+        raise InputError(
+            f"Cannot copy the notebooks to {folder}: {error.strerror}. Name another folder."
+        ) from None
+    return copied
