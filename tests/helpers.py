@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -100,6 +101,10 @@ def outside_data(variable, what):
 
 def shakespeare():
     return outside_data("NNJAX_SHAKESPEARE", "the file of Tiny Shakespeare")
+
+
+def need_compiler():
+    return shutil.which("c++") or pytest.skip("The native kernels need a C++ compiler")
 
 
 needs_telemetry = pytest.mark.skipif(

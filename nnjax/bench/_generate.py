@@ -1,93 +1,114 @@
-"""The generate suite: decoding beside transformers, a tiny decoder, memory, and starting up."""
+"""The generate suite: speed beside the peers, a tiny decoder, perplexity, memory and start-up."""
 
-import importlib.util
+import re
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
 
 from nnjax import formats
+from nnjax.bench import _decode
 from nnjax.bench._harness import Row, race, run_module, seconds, skip
-from nnjax.bench._step import PEER_DEVICES
-from nnjax.data import AsciiTokenizer
-from nnjax.errors import NnjaxError
+from nnjax.data import AsciiTokenizer, read_corpus
+from nnjax.errors import BackendError, NnjaxError
 from nnjax.inference import TextSession
 from nnjax.models import Decoder
+from nnjax.ops._packed import WIDTHS
 from nnjax.runtime import Backend, select_backend
 
-CASES = ("tiny", "decode", "memory", "start")
+CASES = ("tiny", *_decode.CASES, "perplexity", "memory", "start")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT, _TOKENS = "Once upon a time", 64
 _TINY = Decoder.gpt2(vocab=96, width=64, depth=4, heads=4, context=64)
+_STATUS = Path("/proc/self/status")
+_SCORED_CHARACTERS, _SCORED_TOKENS = 30_000, 1024  # in all, and at a time
 
 
 def run(
-    source: str, backend: Backend, cases: Collection[str], say: Callable[[str], None]
+    source: str,
+    backend: Backend,
+    cases: Collection[str],
+    say: Callable[[str], None],
+    *,
+    threads: int = 1,
+    widths: Sequence[str] = WIDTHS,
+    texts: Sequence[Path] = (),
 ) -> Iterator[Row]:
     """All but `tiny` use `source`, and are skipped if it cannot be had."""
-    measures = {"tiny": _tiny, "decode": _decode, "memory": _memory, "start": _start}
-    for case in cases:
-        say(f"Measuring {case}")
-        try:
-            yield from measures[case](source, backend)
-        except NnjaxError as error:
-            yield skip(case, "nnjax", backend.name, str(error))
-
-
-def _tiny(source: str, backend: Backend) -> Iterator[Row]:
-    """Whole calls that fill the context, from text to text."""
-    session = TextSession((_TINY, _TINY.init(jax.random.key(0)), AsciiTokenizer()), backend)
-    calls = {
-        f"nnjax {name}": partial(session.generate, "a", max_tokens=_TOKENS, seed=0, temperature=t)
-        for name, t in (("greedy", 0), ("sampled", 0.8))
+    text = "".join(read_corpus(texts).chunks())
+    measures = {"tiny": partial(_tiny, backend)} if "tiny" in cases else {}
+    if raced := [case for case in _decode.CASES if case in cases]:
+        for width in widths:
+            arguments = source, width, backend, threads, raced, text
+            measures[f"{', '.join(raced)} {width}"] = partial(_decode.run, *arguments)
+    others = {
+        "perplexity": partial(_perplexity, source, backend, threads, widths, text),
+        "memory": partial(_memory, source, backend, widths),
+        "start": partial(_start, source, backend),
     }
+    for name, measure in (measures | {c: others[c] for c in others if c in cases}).items():
+        say(f"Measuring {name}")
+        try:
+            yield from measure()
+        except NnjaxError as error:
+            yield skip(name, "nnjax", backend.name, str(error))
+
+
+def _tiny(backend: Backend) -> Iterator[Row]:
+    """Whole calls that fill the context, from text to text."""
+    source, calls, absent = (_TINY, _TINY.init(jax.random.key(0)), AsciiTokenizer()), {}, []
+    for form in ("xla", "native"):
+        try:
+            session = TextSession(source, backend, implementation=form)
+        except BackendError as error:
+            absent.append(skip("tiny", f"nnjax {form}", backend.name, str(error)))
+            continue
+        for name, t in (("greedy", 0), ("sampled", 0.8)):
+            call = partial(session.generate, "a", max_tokens=_TOKENS, seed=0, temperature=t)
+            calls[f"nnjax {form}, {name}"] = call
     first = {name: seconds(call) for name, call in calls.items()}
     for name, timing in race(calls, rounds=5).items():
         value, spread = (1e6 * x / _TOKENS for x in (timing.median, timing.spread))
         yield Row("tiny", name, backend.name, "ok", value, "us/token", spread, first[name])
+    yield from absent
 
 
-def _decode(source: str, backend: Backend) -> Iterator[Row]:
-    """Whole greedy calls. Ours alternates two prompts, so that it finds neither in its cache."""
-    session = TextSession(source, backend)
-    prompts = [session.tokenizer.encode(text) for text in (_PROMPT, "Long ago and far away")]
-
-    def ours() -> list[int]:
-        prompts.reverse()
-        return list(session.complete(prompts[0], max_tokens=_TOKENS, temperature=0, end_ids=()).ids)
-
-    calls: dict[str, Callable[[], object]] = {"nnjax f32": ours}
-    if importlib.util.find_spec("transformers") and importlib.util.find_spec("torch"):
-        from nnjax.bench._torch_generate import greedy
-
-        peer = greedy(source, PEER_DEVICES[backend.name], _TOKENS)
-        calls["transformers f32"] = lambda: peer(prompts[0])
-    first = {name: seconds(call) for name, call in calls.items()}
-    same = len(calls) == 1 or ours() == calls["transformers f32"]()
-    timings = race(calls, rounds=3)
-    for name, timing in timings.items():
-        rate = _TOKENS / timing.median
-        row = Row("decode", name, backend.name, "ok", rate, "tokens/s", compile_seconds=first[name])
-        row.spread = rate * timing.spread / timing.median
-        row.speedup = timing.median / timings["nnjax f32"].median
-        row.note = "" if same else "their tokens differ"
+def _perplexity(
+    source: str, backend: Backend, threads: int, widths: Sequence[str], text: str
+) -> Iterator[Row]:
+    """Of the text's start, in passages that are scored apart. float32 is the standard."""
+    losses: dict[str, float] = {}
+    for width in dict.fromkeys(("f32", *widths)):
+        session = TextSession(source, backend, width, tiles=threads)
+        ids = session.tokenizer.encode(text[:_SCORED_CHARACTERS])
+        passages = [ids[n : n + _SCORED_TOKENS] for n in range(0, len(ids), _SCORED_TOKENS)]
+        scores = np.concatenate([session.log_probabilities(each) for each in passages])
+        losses[width] = loss = -float(scores.mean(dtype=np.float64))
+        note = f"{np.expm1(loss - losses['f32']):+.2%} of f32, over {len(scores):,} tokens"
+        row = Row(
+            "perplexity", f"nnjax {width}", backend.name, value=float(np.exp(loss)), note=note
+        )
+        row.val_loss = loss
         yield row
-    if len(calls) == 1:
-        yield skip("decode", "transformers f32", backend.name, "transformers is not installed")
 
 
-def _memory(source: str, backend: Backend) -> Iterator[Row]:
-    """The peak of a process that loads a session, less that of one that only starts the backend."""
-    weights = np.float32().nbytes * formats.inspect(source)["parameters"]
-    idle, loaded = (run_module(__name__, [backend.name, *more]) for more in ([], [source]))
-    added = loaded.peak_bytes - idle.peak_bytes
-    note = (
-        f"{added / weights:.2f} times the weights, over a runtime of {idle.peak_bytes / 1e6:.0f} MB"
-    )
-    yield Row("memory", "nnjax", backend.name, value=added / 1e6, unit="MB", note=note)
+def _memory(source: str, backend: Backend, widths: Sequence[str]) -> Iterator[Row]:
+    """The whole of a process that has opened a session, and again once it has replied."""
+    parameters = formats.inspect(source)["parameters"]
+    if not _STATUS.exists():
+        raise NnjaxError("resident memory is read from Linux's /proc")
+    for width in widths:
+        done = run_module(__name__, [source, backend.name, width])
+        idle, loaded, used = (int(size) / 1e6 for size in done.output.split())
+        note = (
+            f"{1e6 * (loaded - idle) / parameters:.2f} bytes a parameter over JAX's {idle:.0f} MB; "
+        )
+        note += f"{used:.0f} MB after a reply, {done.peak_bytes / 1e6:.0f} at the peak"
+        yield Row("memory", f"nnjax {width}", backend.name, value=loaded, unit="MB", note=note)
 
 
 def _start(source: str, backend: Backend) -> Iterator[Row]:
@@ -101,7 +122,14 @@ def _start(source: str, backend: Backend) -> Iterator[Row]:
         yield Row("start", name, backend.name, value=done.seconds, unit="s", speedup=ratio)
 
 
+def _print_resident() -> None:
+    print(1024 * int(re.findall(r"VmRSS:\s*(\d+)", _STATUS.read_text())[0]))
+
+
 if __name__ == "__main__":
-    jax.block_until_ready(jax.device_put(0.0, select_backend(sys.argv[1]).devices[0]))
-    for name in sys.argv[2:]:
-        TextSession(name, sys.argv[1])
+    jax.block_until_ready(jax.device_put(0.0, select_backend(sys.argv[2]).devices[0]))
+    _print_resident()
+    opened = TextSession(*sys.argv[1:4])
+    _print_resident()
+    opened.generate(_PROMPT, max_tokens=_TOKENS)
+    _print_resident()

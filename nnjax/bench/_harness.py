@@ -107,7 +107,7 @@ def machine() -> dict[str, Any]:
         if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             facts["cpu"] = name[1]
     facts |= {"python": platform.python_version(), "nnjax": nnjax.__version__}
-    for package in ("jax", "torch", "transformers"):
+    for package in ("jax", "torch", "transformers", "llama-cpp-python"):
         with suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     return facts

@@ -1,27 +1,27 @@
-"""Generation in transformers, with its defaults."""
-
-from collections.abc import Callable
+"""Generation in transformers, by direct calls of the model, which spare it `generate`'s checks."""
 
 import torch
 import transformers
 
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
-def greedy(source: str, device: str, tokens: int) -> Callable[[list[int]], list[int]]:
-    """A function from a prompt's ids to exactly `tokens` more, in float32."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).to(
-        device
-    )
-    settings = transformers.GenerationConfig(
-        max_new_tokens=tokens, do_sample=False, eos_token_id=[], pad_token_id=0
-    )
+
+class Peer:
+    """A model and its cache."""
+
+    def __init__(self, source: str, width: str, *, device: str, threads: int) -> None:
+        torch.set_num_threads(threads)
+        transformers.logging.disable_progress_bar()
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        self._model, self._cache = load(source, dtype=DTYPES[width]).to(device), None
 
     @torch.inference_mode()
-    def generate(prompt: list[int]) -> list[int]:
-        ids = torch.tensor([prompt], device=device)
-        return list(
-            model.generate(ids, settings, attention_mask=torch.ones_like(ids))[
-                0, len(prompt) :
-            ].tolist()
-        )
-
-    return generate
+    def next_token(self, kept: int, ids: list[int]) -> int:
+        """The best token after the first `kept` in the cache and then `ids`."""
+        cache = self._cache if kept else None
+        if cache is not None and (extra := cache.get_seq_length() - kept):
+            cache.crop(-extra)
+        tokens = torch.tensor([ids], device=self._model.device)
+        result = self._model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        self._cache = result.past_key_values
+        return int(result.logits[0, -1].argmax())

@@ -12,15 +12,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from nnjax._checks import check_choice, check_number
+from nnjax.cli._cores import choose_tiles, cores
 from nnjax.cli._output import note, show, show_json
-from nnjax.cli._runtime import BackendOption, cores, start_backend
+from nnjax.cli._runtime import BackendOption, start_backend
 from nnjax.errors import BackendError, InputError
 
 if TYPE_CHECKING:
     from nnjax.bench._harness import Row
     from nnjax.runtime import Backend
 
-_OWNERS = {"--text": "train", "--save": "kernels", "--minutes": "kernels", "--model": "generate"}
+_OWNERS = {
+    "--text": ("train", "generate"),
+    "--save": ("kernels",),
+    "--minutes": ("kernels",),
+    "--model": ("generate",),
+    "--weights": ("generate",),
+}
 _KERNEL_RESULTS = Path("runs/kernels.ndjson")
 
 
@@ -30,10 +37,16 @@ def bench(
     ] = "train",
     text: Annotated[
         list[Path] | None,
-        Option(metavar="PATH", help="train: the text.  [default: Python's reference]"),
+        Option(metavar="PATH", help="train, generate: the text.  [default: Python's reference]"),
     ] = None,
     model: Annotated[
         str | None, Option(metavar="SOURCE", help="generate: the model.  [default: SmolLM2-135M]")
+    ] = None,
+    weights: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME", help="generate: f32, bf16 or int8; may be repeated.  [default: all]"
+        ),
     ] = None,
     case: Annotated[
         list[str] | None,
@@ -58,17 +71,17 @@ def bench(
     format: Annotated[str, Option(metavar="NAME", help="table, csv or ndjson.")] = "table",
     backend: BackendOption = "auto",
 ) -> None:
-    """Measure speed and memory, beside PyTorch where it is installed."""
+    """Measure speed and memory, beside the peers that are installed."""
     check_choice("suite", suite, ("train", "kernels", "generate"))
     check_choice("format", format, ("table", "csv", "ndjson"))
     given = {"--text": text, "--save": save or None, "--minutes": minutes, "--model": model}
-    for flag, owner in _OWNERS.items():
-        if given[flag] is not None and suite != owner:
-            raise InputError(f"{flag} belongs to `nnjax bench {owner}`.")
+    for flag, value in (given | {"--weights": weights}).items():
+        if value is not None and suite not in _OWNERS[flag]:
+            raise InputError(f"{flag} belongs to `nnjax bench {_OWNERS[flag][0]}`.")
     if suite == "train":
         where, rows = _train(text or [], case, quick, backend)
     elif suite == "generate":
-        where, rows = _generate(model, case, quick, backend)
+        where, rows = _generate(model, text or [], weights or [], case, quick, backend)
     else:
         where, rows = _kernels(case, quick, save, minutes, backend)
         out = out or _KERNEL_RESULTS
@@ -93,16 +106,29 @@ def _train(
 
 
 def _generate(
-    model: str | None, cases: list[str] | None, quick: bool, backend: str
+    model: str | None,
+    texts: list[Path],
+    widths: list[str],
+    cases: list[str] | None,
+    quick: bool,
+    backend: str,
 ) -> tuple["Backend", Iterable["Row"]]:
     from nnjax.bench import _generate
+    from nnjax.ops._packed import WIDTHS
 
+    for name in widths:
+        check_choice("weights", name, WIDTHS)
     for name in cases or ():
         check_choice("case", name, _generate.CASES)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the peer and child processes share it
     where = start_backend(backend, host_devices=1)
     chosen = cases or (("tiny",) if quick else _generate.CASES)
-    return where, _generate.run(model or _generate.MODEL, where, chosen, note)
+    options: dict[str, Any] = {
+        "threads": choose_tiles(),
+        "widths": widths or WIDTHS,
+        "texts": texts,
+    }
+    return where, _generate.run(model or _generate.MODEL, where, chosen, note, **options)
 
 
 def _kernels(

@@ -46,7 +46,9 @@ def _lines(report: dict[str, Any]) -> list[str]:
             outcome = check["reason"] or f"{check['error']:.0e}"
             lines.append(f"  {check['op']:<18}{check['kernel']:<7} {check['status']:<8}{outcome}")
         lines.append(f"  `nnjax train` multiplies in {report['precision']} here.")
-        telemetry = report["telemetry"]
+        native, telemetry = report["native"], report["telemetry"]
+        outcome = native.get("reason") or f"their form is {native['form']}"
+        lines += ["", f"Native kernels for inference on the CPU: {native['status']}; {outcome}"]
         outcome = telemetry.get("reason") or f"saw all {len(telemetry['controls'])} planted events"
         lines += ["", f"Telemetry self-test: {telemetry['status']}; {outcome}"]
     return [

@@ -14,6 +14,7 @@ from nnjax.cli._runtime import (
     keep_compiled_programs,
     start_backend,
 )
+from nnjax.cli._session import TilesOption, WeightsOption, open_session
 
 
 def generate(
@@ -43,6 +44,8 @@ def generate(
     seed: Annotated[
         int | None, Option(metavar="N", help="Repeat a sample.  [default: random]")
     ] = None,
+    weights: WeightsOption = "f32",
+    tiles: TilesOption = None,
     backend: BackendOption = "auto",
     json: JsonOption = False,
 ) -> None:
@@ -54,7 +57,7 @@ def generate(
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)  # before any download
     where = start_backend(backend, host_devices=1)
     keep_compiled_programs()
-    session = TextSession(model, where)
+    session = open_session(TextSession, model, where, weights, tiles)
     options: dict[str, Any] = {
         "max_tokens": max_tokens,
         "stop": stop,
@@ -67,6 +70,7 @@ def generate(
         result = session.complete(given, **options, **asdict(sampling))
         outcome = {"text": result.text, "tokens": len(result.ids), "reason": result.reason}
         run = {"seed": result.seed, "seconds": time.perf_counter() - started, "backend": where.name}
+        run |= {"weights": weights, "implementation": session.implementation}
         show_json({"prompt": prompt} | outcome | run | {"telemetry": asdict(session.counts)})
         return
     for piece in session.stream(given, **options, **asdict(sampling)):

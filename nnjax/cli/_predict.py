@@ -9,6 +9,7 @@ from typer import Option
 
 from nnjax.cli._output import show, show_json
 from nnjax.cli._runtime import BackendOption, JsonOption, ModelOption, start_backend
+from nnjax.cli._session import TilesOption, WeightsOption, open_session
 from nnjax.errors import InputError, NonFiniteError
 
 
@@ -17,6 +18,8 @@ def predict(
     input: Annotated[
         str, Option(metavar="JSON", help="A row such as [1, 2], a list of rows, or - for stdin.")
     ],
+    weights: WeightsOption = "f32",
+    tiles: TilesOption = None,
     backend: BackendOption = "auto",
     json: JsonOption = False,
 ) -> None:
@@ -29,7 +32,8 @@ def predict(
 
     from nnjax.inference import DenseSession
 
-    session = DenseSession(model, start_backend(backend, host_devices=1))
+    where = start_backend(backend, host_devices=1)
+    session = open_session(DenseSession, model, where, weights, tiles)
     if not np.isfinite(outputs := session.predict(rows)).all():
         raise NonFiniteError("An output is too large for float32. Check the inputs' scale.")
     shortest = outputs.astype(str).astype(float).tolist()  # 0.1, not 0.10000000149

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nnjax._cache import cache_folder
+from nnjax.cli._cores import cores
 
 if TYPE_CHECKING:
     from nnjax.runtime import Backend
@@ -31,11 +32,6 @@ SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)]
 _COMPILED_BYTES = 2**30
 MAX_DEVICES = 64
 _MAX_CHOSEN_HOST_DEVICES = 8
-
-
-def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def start_backend(name: str, host_devices: int | None = None) -> "Backend":

@@ -73,8 +73,8 @@ class Generator:
 
     def __init__(self, model: Decoder, params: Params, backend: Backend, counts: Counts) -> None:
         self.model, self.params, self.backend, self.counts = model, params, backend, counts
-        self.size = sum(leaf.size for leaf in jax.tree.leaves(params))
-        self._run = _compiled(backend.donates, backend.name == "cpu" and self.size <= _TINY)
+        size = sum(leaf.size for leaf in jax.tree.leaves(params))
+        self._run = _compiled(backend.donates, backend.name == "cpu" and size <= _TINY)
         self._lock = threading.Lock()
         self._kept: tuple[KVCache, list[list[int]]] | None = None  # with the ids that it holds
         self._rules: tuple[Rules, Rules] | None = None  # on the host, and on the backend
@@ -175,7 +175,7 @@ class _Call:
         self.stride, self.rules, self.slid = rules.stride, generator._place(rules), False
         old, held = generator._borrow(len(rows))
         self.lengths = np.array([len(row) for row in rows])
-        self.cached = np.array(list(map(_shared_start, held, (row[:-1] for row in rows))))
+        self.cached = np.array(list(map(shared_start, held, (row[:-1] for row in rows))))
 
         # Attention reads the whole cache, so one that is far too large is dropped.
         wanted = self._capacity(self.lengths.max() + min(rules.max_tokens, _SMALLEST_CACHE // 2))
@@ -221,7 +221,8 @@ class _Call:
         return min(max(1 << (int(tokens) - 1).bit_length(), _SMALLEST_CACHE), self.model.context)
 
 
-def _shared_start(a: list[int], b: list[int]) -> int:
+def shared_start(a: list[int], b: list[int]) -> int:
+    """How many ids two lists have in common before the first that differs."""
     return next(
         (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
     )

@@ -32,6 +32,7 @@ def examine(backend: str = "auto") -> dict[str, Any]:
         "precision": checked.get("precision"),
         "kernels": {check["op"]: check["kernel"] for check in ops},
         "ops": ops,
+        "native": checked.get("native"),
         "telemetry": checked.get("telemetry"),
     }
 

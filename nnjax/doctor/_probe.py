@@ -48,7 +48,17 @@ def probe(name: str, check: bool) -> dict[str, Any]:
         found["telemetry"] = {"status": "unavailable", "reason": str(error)}
     with jax.default_device(backend.devices[0]):
         checks = list(map(asdict, _numerics.check_ops()))
-    return found | {"precision": choose_precision(backend), "ops": checks}
+    return found | {"precision": choose_precision(backend), "ops": checks, "native": _native()}
+
+
+def _native() -> dict[str, str]:
+    from nnjax.errors import BackendError
+    from nnjax.native._library import library
+
+    try:
+        return {"status": "on", "form": library().form}
+    except BackendError as error:
+        return {"status": "off", "reason": str(error).partition(": ")[2]}
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
 """Repeated prediction with a dense network."""
 
 import os
+from functools import partial
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nnjax import bridge, formats, runtime
-from nnjax._tree import Params, parameter_shapes, restore
+from nnjax._tree import Params, map_named, parameter_shapes, restore
 from nnjax.errors import InputError
+from nnjax.inference._engine import Engine, Options
 from nnjax.models import MLP
 from nnjax.reference import Network
 from nnjax.reference._arguments import check_rows
@@ -25,18 +27,30 @@ class DenseSession:
 
     `source` is a reference `Network`, a `(model, params)` pair, a checkpoint's folder, or what
     `nnjax.load` returned. The session has its own copy of the weights, and `counts` its traffic.
+    `weights`, `tiles` and `implementation` are as in `TextSession`.
 
     >>> session = DenseSession(Network([2, 8, 3]))
     >>> session.predict([[0.0, 1.0], [1.0, 0.0]]).shape
     (2, 3)
     """
 
-    def __init__(self, source: Source, backend: str | Backend = "auto") -> None:
+    def __init__(
+        self,
+        source: Source,
+        backend: str | Backend = "auto",
+        weights: str = "f32",
+        *,
+        tiles: int = 1,
+        implementation: str = "auto",
+    ) -> None:
+        options = Options(weights, tiles, implementation)
         self.backend, self.counts = runtime.select_backend(backend, 1), Counts()
         self.model, params = _open(source)
+        engine = Engine(self.model, self.backend, options)
+        self.implementation, self.implementation_reason = engine.name, engine.reason
         with runtime.batch(self.backend, counts=self.counts) as boundary:
-            # A step that donates the caller's device arrays must not take the session's along.
-            self.params = jax.device_put(boundary.put(params), may_alias=False)
+            placed = map_named(partial(engine.put, boundary), params)
+        self._apply = partial(_apply, engine.model, placed)
 
     def predict(self, rows: ArrayLike) -> NDArray[np.float32]:
         """Outputs [..., outputs] for rows [..., inputs], on the host.
@@ -52,7 +66,7 @@ class DenseSession:
             part = flat[start : start + _MOST_ROWS]
             padded = np.pad(part, [(0, (1 << (len(part) - 1).bit_length()) - len(part)), (0, 0)])
             with runtime.batch(self.backend, counts=self.counts) as boundary:
-                result = boundary.fetch(_apply(self.model, self.params, boundary.put(padded)))
+                result = boundary.fetch(self._apply(boundary.put(padded)))
             y[start : start + len(part)] = result.value[: len(part)]
         return y.reshape(*x.shape[:-1], outputs)
 

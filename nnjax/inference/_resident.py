@@ -3,7 +3,6 @@
 import os
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from nnjax import formats, runtime
@@ -13,6 +12,7 @@ from nnjax.decoding._text import check_tokenizer
 from nnjax.errors import InputError
 from nnjax.formats._load import is_checkpoint, open_source
 from nnjax.formats._source import Reader
+from nnjax.inference._engine import Engine, put_float32
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
 
@@ -61,27 +61,26 @@ def open_model(source: Source, kind: Any, what: str) -> Opened:
     )
 
 
-def upload(opened: Opened, backend: Backend, counts: Counts, *, stacked: bool) -> Params:
-    """Float32 copies that the caller's later donations cannot touch. See `Decoder.init_cache`."""
+def upload(
+    opened: Opened, backend: Backend, counts: Counts, engine: Engine, *, stacked: bool
+) -> Params:
+    """The weights as the engine wants them. For `stacked`, see `Decoder.init_cache`."""
     shapes, layers = parameter_shapes(opened.model), range(opened.model.depth)
     with runtime.batch(backend, counts=counts) as boundary:
 
-        def put(leaf: Any) -> jax.Array:
-            if isinstance(leaf, jax.Array):
-                return jax.device_put(boundary.put(leaf.astype(np.float32)), may_alias=False)
-            return boundary.put(np.asarray(leaf, np.float32))
+        def put(name: str, layer: int | None) -> Any:
+            return engine.put(boundary, name, opened.read(name, layer))
 
-        def block(layer: int | None) -> Params:
-            def read(name: str, _: Any) -> Any:
-                if layer is None:
-                    return np.stack([opened.read(f"blocks/{name}", n) for n in layers])
-                return opened.read(f"blocks/{name}", layer)
+        def stack(name: str, _: Any) -> Any:
+            leaves = [opened.read(f"blocks/{name}", n) for n in layers]
+            return put_float32(boundary, np.stack(leaves))
 
-            return map_named(lambda name, _: put(read(name, _)), shapes["blocks"])
+        def block(layer: int) -> Params:
+            return map_named(lambda name, _: put(f"blocks/{name}", layer), shapes["blocks"])
 
         # The embedding goes first: it is the largest, and passes through several copies.
         outer = {name: tree for name, tree in shapes.items() if name != "blocks"}
-        params = map_named(lambda name, _: put(opened.read(name, None)), outer)
-        params["blocks"] = block(None) if stacked else list(map(block, layers))
+        params = map_named(lambda name, _: put(name, None), outer)
+        params["blocks"] = map_named(stack, shapes["blocks"]) if stacked else [*map(block, layers)]
         boundary.wait(params)
     return params

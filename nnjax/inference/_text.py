@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnjax import decoding, runtime
-from nnjax._checks import check_choice, check_int
+from nnjax._checks import check_int
 from nnjax.data._chat import PLAIN_STOP, Messages, check_messages, encode_chat, has_template
 from nnjax.decoding._generator import Generator, check_prompt
 from nnjax.decoding._programs import LONGEST_RUN
 from nnjax.decoding._text import TextStream, encode_prompt
 from nnjax.errors import InputError
+from nnjax.inference._engine import Engine, Options
 from nnjax.inference._resident import Source, open_model, upload
 from nnjax.models import Decoder
 from nnjax.runtime import Backend
@@ -25,7 +26,7 @@ from nnjax.telemetry import Counts
 Prompt = Messages | Sequence[int]  # a text, a conversation, or ids
 _MOST_PROMPTS = 256
 _STOP_RUN = 8
-_RUN_PARAMETERS = 30_000_000  # times tokens between readbacks, in a stream: about 10 ms on a CPU
+_RUN_BYTES = 600_000_000  # of weights, read between a stream's readbacks: about 20 ms on a CPU
 
 
 @dataclass
@@ -49,6 +50,10 @@ class TextSession:
     `source` is anything that `nnjax.load` opens, what that returned, or `(model, params,
     tokenizer)`. The start that a prompt shares with the last call's text is not read again.
 
+    `weights` is `f32`, `bf16` or `int8`. `implementation` is `native`, the CPU kernels; `xla`; or
+    `auto`, which leaves its choice in `implementation` and `implementation_reason`. The native
+    kernels share each layer among up to `tiles` threads, with the same results for any number.
+
     A prompt is a text, its ids, or a conversation: a list of `{"role": ..., "content": ...}`.
     The methods that generate take `Sampling`'s fields, and:
         max_tokens: the most to draw, 200 by default. It may exceed the context.
@@ -67,15 +72,24 @@ class TextSession:
     """
 
     def __init__(
-        self, source: Source, backend: str | Backend = "auto", weights: str = "f32"
+        self,
+        source: Source,
+        backend: str | Backend = "auto",
+        weights: str = "f32",
+        *,
+        tiles: int = 1,
+        implementation: str = "auto",
     ) -> None:
-        check_choice("weights", weights, ("f32",))
+        options = Options(weights, tiles, implementation)
         self.backend, self.counts = runtime.select_backend(backend, 1), Counts()
         opened = open_model(source, Decoder, "a language model")
         self.model, self.tokenizer = opened.model, opened.tokenizer
-        self.params = upload(opened, self.backend, self.counts, stacked=False)
-        self._generator = Generator(self.model, self.params, self.backend, self.counts)
-        self._stream_run = min(max(_RUN_PARAMETERS // self._generator.size, 1), LONGEST_RUN)
+        engine = Engine(self.model, self.backend, options)
+        self.implementation, self.implementation_reason = engine.name, engine.reason
+        params = upload(opened, self.backend, self.counts, engine, stacked=False)
+        self._generator = Generator(engine.model, params, self.backend, self.counts)
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+        self._stream_run = min(max(_RUN_BYTES // size, 1), LONGEST_RUN)
 
     def generate(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
         """The continuation of a prompt, or a list of them for a list of prompts."""
@@ -101,7 +115,7 @@ class TextSession:
     def beam_search(self, prompt: Prompt, **options: Any) -> list[tuple[str, float]]:
         """Continuations and their scores, best first. See `decoding.beam_search`."""
         ids, options = self._encode(prompt), {"end_ids": self._end_ids} | options
-        found = decoding.beam_search(self.model, self.params, ids, **self._where, **options)
+        found = self._decode(decoding.beam_search, ids, **options)
 
         def text(new: list[int]) -> str:
             kept = new[:-1] if new[-1] in options["end_ids"] else new
@@ -111,9 +125,7 @@ class TextSession:
 
     def log_probabilities(self, text: Prompt) -> NDArray[np.float32]:
         """Of each token but the first. See `decoding.log_probabilities`."""
-        return decoding.log_probabilities(
-            self.model, self.params, self._encode(text), **self._where
-        )
+        return self._decode(decoding.log_probabilities, self._encode(text))
 
     def perplexity(self, text: Prompt) -> float:
         """`exp` of the mean loss of each token but the first."""
@@ -193,9 +205,9 @@ class TextSession:
     def _end_ids(self) -> Sequence[int]:
         return getattr(self.tokenizer, "end_ids", ())
 
-    @property
-    def _where(self) -> dict[str, Any]:
-        return {"backend": self.backend, "counts": self.counts}
+    def _decode(self, function: Callable[..., Any], ids: list[int], **options: Any) -> Any:
+        model, params = self._generator.model, self._generator.params
+        return function(model, params, ids, backend=self.backend, counts=self.counts, **options)
 
 
 def _take(result: Completion, text: TextStream, ids: list[int], ends: Sequence[int]) -> str:

@@ -1,6 +1,6 @@
 """Multi-head self-attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ from nnjax import ops
 from nnjax._tree import Params
 from nnjax.layers._cache import KVCache
 from nnjax.layers._linear import Linear
-from nnjax.ops._choice import narrow
-from nnjax.ops._rotary import Scaling
+from nnjax.native._library import library
+from nnjax.ops._choice import narrow, native_tiles
+from nnjax.ops._rotary import Scaling, turns
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,9 @@ class SelfAttention:
     ) -> jax.Array:
         """Mix x [batch, time, width] over time. `mask` [batch, time] is False at padding."""
         positions = jnp.arange(x.shape[1])[None] if positions is None else positions
-        q, k, v = self._project(params, x, positions)
-        return self._merge(params, ops.attention(q, k, v, self.causal, mask, self.implementation))
+        q, k, v = self._split(self._project(params, x), positions)
+        form = narrow("attention", self.implementation)
+        return self._merge(params, ops.attention(q, k, v, self.causal, mask, form))
 
     def apply_cached(
         self,
@@ -72,8 +74,17 @@ class SelfAttention:
         mask: jax.Array | None = None,
     ) -> tuple[jax.Array, KVCache]:
         """Add the real tokens of `x` to one layer of the cache, and attend causally over it."""
-        q, k, v = self._project(params, x, positions)
+        qkv = self._project(params, x)
         slots = positions if mask is None else jnp.where(mask, positions, cache.capacity)
+        if tiles := native_tiles(self.implementation):  # one CPU kernel does all that follows
+            theta, scaling = self.rope_theta, self.rope_scaling
+            angles = None if theta is None else turns(qkv, positions, theta, scaling)
+            heads, keys, values = library().attention(
+                qkv, angles, slots, layer, cache.keys, cache.values, tiles=tiles
+            )
+            return self._merge(params, heads), replace(cache, keys=keys, values=values)
+
+        q, k, v = self._split(qkv, positions)
         cache = cache.write(layer, slots, k, v)
         if x.shape[1] == 1:
             form = narrow("decode_attention", self.implementation)
@@ -86,10 +97,11 @@ class SelfAttention:
             heads = ops.attention(q, k, v, True, None, form, query_positions=positions)
         return self._merge(params, heads), cache
 
-    def _project(
-        self, params: Params, x: jax.Array, positions: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _project(self, params: Params, x: jax.Array) -> jax.Array:
+        """[batch, time, heads + 2 * kv_heads, head_dim]"""
         qkv = self._qkv.apply(params["qkv"], x).reshape(*x.shape[:2], -1, self.head_dim)
+        if not (self.qk_norm or self.qk_scale):
+            return qkv
         qk, v = jnp.split(qkv, [self.heads + self.kv_heads], axis=2)
         if self.qk_norm:
             form = narrow("rms_norm", self.implementation)
@@ -97,6 +109,12 @@ class SelfAttention:
         if self.qk_scale:
             is_query = jnp.arange(qk.shape[2])[:, None] < self.heads
             qk *= jnp.where(is_query, params["q_norm"]["scale"], params["k_norm"]["scale"])
+        return jnp.concatenate([qk, v], axis=2)
+
+    def _split(
+        self, qkv: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        qk, v = jnp.split(qkv, [self.heads + self.kv_heads], axis=2)
         if self.rope_theta is not None:
             qk = ops.rotary(qk, positions, theta=self.rope_theta, scaling=self.rope_scaling)
         q, k = jnp.split(qk, [self.heads], axis=2)

@@ -1,6 +1,5 @@
 """The Transformer's feed-forward layer, plain or gated."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -9,14 +8,10 @@ from nnjax import ops
 from nnjax._checks import check_choice
 from nnjax._tree import Params
 from nnjax.layers._linear import Linear
+from nnjax.ops._activation import ELEMENTWISE
 from nnjax.ops._choice import narrow
 
-_ELEMENTWISE: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.nn.relu,
-    "relu_squared": lambda x: jax.nn.relu(x) ** 2,
-    "silu": jax.nn.silu,
-}
-ACTIVATIONS = ("gelu", "gelu_tanh", *_ELEMENTWISE)
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "relu_squared", "silu")
 
 
 @dataclass(frozen=True)
@@ -48,12 +43,12 @@ class FeedForward:
     def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         hidden = self._activated(params["gate" if self.gated else "up"], x)
         if self.gated:
-            hidden *= self._up.apply(params["up"], x)
+            hidden = self._up.apply(params["up"], x, gate=hidden)
         return self._down.apply(params["down"], hidden)
 
     def _activated(self, params: Params, x: jax.Array) -> jax.Array:
-        if self.activation in _ELEMENTWISE:
-            return _ELEMENTWISE[self.activation](self._up.apply(params, x))
+        if self.activation in ELEMENTWISE:
+            return self._up.apply(params, x, activation=self.activation)
         return ops.linear_gelu(
             x,
             params["kernel"],

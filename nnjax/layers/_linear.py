@@ -32,11 +32,22 @@ class Linear:
         kernel = std * jax.random.normal(key, shape) if std else jnp.zeros(shape)
         return {"kernel": kernel} | ({"bias": jnp.zeros(self.outputs)} if self.bias else {})
 
-    def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+    def apply(
+        self,
+        params: Params,
+        x: jax.Array,
+        *,
+        key: jax.Array | None = None,
+        activation: str = "identity",
+        gate: jax.Array | None = None,
+    ) -> jax.Array:
+        """`activation` and `gate` follow the map, as in `ops.linear`."""
         return ops.linear(
             x,
             params["kernel"],
             params.get("bias"),
+            activation=activation,
+            gate=gate,
             precision=self.precision,
             implementation=narrow("linear", self.implementation),
         )

@@ -1,6 +1,6 @@
 """The multilayer perceptron: `nnjax.reference.Network` as a JAX model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -12,17 +12,12 @@ from nnjax import ops
 from nnjax._checks import check_choice
 from nnjax._tree import Params
 from nnjax.layers import Linear
+from nnjax.ops._activation import ELEMENTWISE
+from nnjax.ops._choice import narrow
 from nnjax.ops._linear import PRECISIONS
 from nnjax.reference._arguments import check_rows, layer_activations
 
-_GATES = {"glu": jax.nn.sigmoid, "swiglu": jax.nn.silu}
-_ELEMENTWISE: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "identity": lambda x: x,
-    "relu": jax.nn.relu,
-    "tanh": jnp.tanh,
-    "sigmoid": jax.nn.sigmoid,
-    "silu": jax.nn.silu,
-}
+_GATES = {"glu": "sigmoid", "swiglu": "silu"}
 
 
 @dataclass(frozen=True)
@@ -64,13 +59,18 @@ class MLP:
         check_rows(x.shape, self.sizes[0])
         for name, linear, activation in self._layers:
             if activation in _GATES:
-                value, gate = (linear.apply(params[name][part], x) for part in ("value", "gate"))
-                x = value * _GATES[activation](gate)
-            elif activation in _ELEMENTWISE:
-                x = _ELEMENTWISE[activation](linear.apply(params[name], x))
+                gate = linear.apply(params[name]["gate"], x, activation=_GATES[activation])
+                x = linear.apply(params[name]["value"], x, gate=gate)
+            elif activation in ELEMENTWISE:
+                x = linear.apply(params[name], x, activation=activation)
+            elif activation == "gelu":
+                form = narrow("linear_gelu", self.implementation)
+                x = ops.linear_gelu(
+                    x, **params[name], precision=self.precision, implementation=form
+                )
             else:
-                op = ops.gelu if activation == "gelu" else ops.softmax
-                x = op(linear.apply(params[name], x), implementation=self.implementation)
+                form = narrow("softmax", self.implementation)
+                x = ops.softmax(linear.apply(params[name], x), implementation=form)
         return x
 
     @property

@@ -17,6 +17,8 @@ Form = Callable[..., Any]
 _ALWAYS = ("auto", "plain", "xla")
 _WITH_A_KERNEL = (*_ALWAYS, "pallas", "triton", "pallas_interpret")
 IMPLEMENTATIONS = (*_WITH_A_KERNEL, "cudnn", "mosaic", "mosaic_interpret")
+# These also take `native:TILES`, the sessions' CPU kernels, which are forward only.
+_NATIVE = ("linear", "linear_gelu", "layer_norm", "rms_norm")
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,16 @@ def implementations(op: str) -> tuple[str, ...]:
 
 def narrow(op: str, implementation: str) -> str:
     """What a layer passes on: its own implementation if `op` has such a form, and else `auto`."""
+    if native_tiles(implementation):
+        return implementation if op in _NATIVE else "auto"
     foreign = implementation in IMPLEMENTATIONS and implementation not in implementations(op)
     return "auto" if foreign else implementation
+
+
+def native_tiles(implementation: str) -> int:
+    """The TILES of `native:TILES`, or 0 for any other implementation."""
+    name, _, tiles = str(implementation).partition(":")
+    return int(tiles) if name == "native" and tiles.isdecimal() else 0
 
 
 def choose(
@@ -80,6 +90,10 @@ def choose(
 
     `obstacle(name)` gives the operation's own reasons why a kernel or cuDNN cannot take this call.
     """
+    if work.op in _NATIVE and (tiles := native_tiles(implementation)):
+        if (made := _made.get()) is not None:
+            made.append(Choice(work, implementation, "named"))
+        return partial(forms["native"], tiles)
     name = implementation.partition(":")[0] if isinstance(implementation, str) else implementation
     if name not in implementations(work.op) or (
         name != implementation and name not in _kernels.BACKENDS

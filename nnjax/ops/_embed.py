@@ -8,9 +8,10 @@ from jax.typing import ArrayLike
 
 from nnjax.ops._choice import Form, Work, choose
 from nnjax.ops._common import indices, widen
+from nnjax.ops._packed import Packed
 
 
-def embed(table: jax.Array, ids: ArrayLike, *, implementation: str = "auto") -> jax.Array:
+def embed(table: jax.Array | Packed, ids: ArrayLike, *, implementation: str = "auto") -> jax.Array:
     """The rows of table [size, width] at `ids`.
 
     An id outside the table raises if it comes from the host, and gives NaN on a device. On a GPU
@@ -19,7 +20,9 @@ def embed(table: jax.Array, ids: ArrayLike, *, implementation: str = "auto") -> 
     >>> embed(jnp.eye(3), [2, 0]).tolist()
     [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
-    ids = indices(ids, len(table), "Token id")
+    ids = indices(ids, table.shape[0], "Token id")
+    if isinstance(table, Packed):
+        return table.columns(ids)
     variant = f"up to {1 << (len(table) - 1).bit_length()} rows"
     work = Work("embed", jnp.result_type(table).name, math.prod(table.shape[1:]), ids.size, variant)
     return choose(work, implementation, plain=_plain, xla=_xla, kernel=_kernel)(table, ids)

@@ -7,7 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from nnjax._checks import check_choice
-from nnjax.ops._choice import Work, choose
+from nnjax.errors import BackendError
+from nnjax.native._library import library
+from nnjax.ops._activation import ELEMENTWISE
+from nnjax.ops._choice import Form, Work, choose
+from nnjax.ops._packed import Packed
 
 PRECISIONS = ("f32", "bf16")
 _Operands = tuple[jax.Array, jax.Array]
@@ -15,26 +19,52 @@ _Operands = tuple[jax.Array, jax.Array]
 
 def linear(
     x: jax.Array,
-    kernel: jax.Array,
+    kernel: jax.Array | Packed,
     bias: jax.Array | None = None,
     *,
+    activation: str = "identity",
+    gate: jax.Array | None = None,
     precision: str = "f32",
     implementation: str = "auto",
 ) -> jax.Array:
-    """`x @ kernel + bias`, for x [..., inputs] and kernel [inputs, outputs].
+    """`activation(x @ kernel + bias) * gate`, for x [..., inputs] and kernel [inputs, outputs].
 
-    With `precision="bf16"` the factors of each product, forward and backward, are rounded to
-    bfloat16. The sums, the result and the gradients keep the inputs' dtype.
+    `activation` is identity, relu, relu_squared, silu, sigmoid or tanh. With `precision="bf16"`
+    the factors of each product, forward and backward, are rounded to bfloat16. The sums, the
+    result and the gradients keep the inputs' dtype.
 
     >>> linear(jnp.ones((5, 2)), jnp.ones((2, 3))).shape
     (5, 3)
     """
-    form = choose(Work("linear"), implementation, plain=_plain, xla=_xla)
+    check_choice("activation", activation, tuple(ELEMENTWISE))
     check_choice("precision", precision, PRECISIONS)
-    dtype = jnp.result_type(x, kernel)
-    factors = jnp.bfloat16 if precision == "bf16" else dtype
-    y = form(jnp.asarray(x, dtype), jnp.asarray(kernel, dtype), factors)
-    return y if bias is None else y + bias
+
+    def unfused(product: Form) -> jax.Array:
+        matrix = kernel.unpack() if isinstance(kernel, Packed) else kernel
+        dtype = jnp.result_type(x, matrix)
+        factors = jnp.bfloat16 if precision == "bf16" else dtype
+        y = product(jnp.asarray(x, dtype), jnp.asarray(matrix, dtype), factors)
+        y = ELEMENTWISE[activation](y if bias is None else y + bias)
+        return y if gate is None else y * gate
+
+    forms: dict[str, Form] = {"plain": partial(unfused, _plain), "xla": partial(unfused, _xla)}
+    fused = partial(native, x, kernel, bias, activation, gate)
+    return choose(Work("linear"), implementation, native=fused, **forms)()
+
+
+def native(
+    x: jax.Array,
+    kernel: jax.Array | Packed,
+    bias: jax.Array | None,
+    activation: str,
+    gate: jax.Array | None,
+    tiles: int,
+) -> jax.Array:
+    """All of `linear` in one CPU kernel, which also knows `gelu` and `gelu_tanh`."""
+    if not isinstance(kernel, Packed) or kernel.transposed or x.shape[-1] != kernel.inputs:
+        raise BackendError("The native product needs the weights that a session packed. Use auto.")
+    arrays = x, kernel.values, kernel.scales, bias, gate
+    return library().linear(*arrays, outputs=kernel.outputs, activation=activation, tiles=tiles)
 
 
 def _plain(x: jax.Array, kernel: jax.Array, factors: Any) -> jax.Array:

@@ -10,12 +10,13 @@ from nnjax._checks import check_choice
 from nnjax.errors import InputError
 from nnjax.ops._choice import Form, Work, choose
 from nnjax.ops._gelu import gelu
-from nnjax.ops._linear import PRECISIONS, linear
+from nnjax.ops._linear import PRECISIONS, linear, native
+from nnjax.ops._packed import Packed
 
 
 def linear_gelu(
     x: jax.Array,
-    kernel: jax.Array,
+    kernel: jax.Array | Packed,
     bias: jax.Array | None = None,
     *,
     approximate: bool = False,
@@ -33,8 +34,8 @@ def linear_gelu(
             "linear_gelu expects x [..., inputs], kernel [inputs, outputs] and bias [outputs]; "
             f"got {x.shape}, {kernel.shape} and {None if bias is None else bias.shape}."
         )
-    dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
-    factors = jnp.dtype(jnp.bfloat16 if precision == "bf16" else jnp.result_type(x, kernel))
+    dtype = jnp.result_type(x, kernel.dtype, *([] if bias is None else [bias]))
+    factors = jnp.dtype(jnp.bfloat16 if precision == "bf16" else jnp.result_type(x, kernel.dtype))
 
     def unfused(form: str) -> jax.Array:
         z = linear(x, kernel, bias, precision=precision, implementation=form)
@@ -45,10 +46,12 @@ def linear_gelu(
             x.reshape(-1, x.shape[-1]),
             jnp.zeros(kernel.shape[1]) if bias is None else bias,
         )
-        y = run(jnp.asarray(rows, dtype), jnp.asarray(kernel, dtype), shift, approximate, factors)
+        matrix = kernel.unpack() if isinstance(kernel, Packed) else kernel
+        y = run(jnp.asarray(rows, dtype), jnp.asarray(matrix, dtype), shift, approximate, factors)
         return y.reshape(*x.shape[:-1], -1)
 
     variant = "tanh" if approximate else "exact"
-    work = Work("linear_gelu", factors.name, len(kernel), math.prod(x.shape[:-1]), variant)
+    work = Work("linear_gelu", factors.name, kernel.shape[0], math.prod(x.shape[:-1]), variant)
     forms: dict[str, Form] = {name: partial(unfused, name) for name in ("plain", "xla")}
+    forms["native"] = partial(native, x, kernel, bias, "gelu_tanh" if approximate else "gelu", None)
     return choose(work, implementation, kernel=fused, **forms)()

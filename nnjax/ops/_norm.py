@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from nnjax.native._library import library
 from nnjax.ops._choice import Form, choose
 from nnjax.ops._common import by_rows, widen
 
@@ -60,11 +61,18 @@ def _norm(
         vectors = (jnp.broadcast_to(part, (width,)) for part in affine)
         return run(x.reshape(-1, width), *vectors, epsilon, center).reshape(x.shape)
 
+    def native(tiles: int) -> jax.Array:
+        return library().norm(x, scale, bias, epsilon=epsilon, center=center, tiles=tiles)
+
     def obstacle(name: str) -> str | None:
         shared = all(part is None or jnp.ndim(part) <= 1 for part in (scale, bias))
         return None if shared else "it takes one scale and one bias for all rows"
 
-    forms = {"plain": partial(unfused, _plain), "xla": partial(unfused, _xla)}
+    forms: dict[str, Form] = {
+        "plain": partial(unfused, _plain),
+        "xla": partial(unfused, _xla),
+        "native": native,
+    }
     return choose(by_rows(op, x), implementation, obstacle=obstacle, kernel=fused, **forms)()
 
 

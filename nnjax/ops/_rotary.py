@@ -23,6 +23,15 @@ def rotary(
     >>> rotary(jnp.ones((1, 1, 1, 2)), jnp.zeros((1, 1), int)).ravel().tolist()
     [1.0, 1.0]
     """
+    cos, sin = (part[..., None, :] for part in turns(x, positions, theta, scaling))
+    a, b = jnp.split(widen(x), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def turns(
+    x: jax.Array, positions: jax.Array, theta: float, scaling: Scaling | None
+) -> tuple[jax.Array, jax.Array]:
+    """The cosines and sines, [batch, time, dim / 2], by which `rotary` turns `x`."""
     dim = x.shape[-1]
     if dim % 2:
         raise InputError(f"rotary turns features in pairs, so dim must be even; got {dim}.")
@@ -31,9 +40,5 @@ def rotary(
         factor, low, high, context = scaling
         kept = np.clip((context * frequencies / (2 * np.pi) - low) / (high - low), 0, 1)
         frequencies *= kept + (1 - kept) / factor
-    angles = positions[..., None, None] * jnp.asarray(
-        frequencies, wide_dtype(x)
-    )  # [batch, time, 1, dim / 2]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    a, b = jnp.split(widen(x), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    angles = positions[..., None] * jnp.asarray(frequencies, wide_dtype(x))
+    return jnp.cos(angles), jnp.sin(angles)

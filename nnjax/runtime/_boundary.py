@@ -88,13 +88,16 @@ class Boundary:
             raise NnjaxError("This boundary is closed: use it inside `with nnjax.batch(...)`.")
 
     def _put(self, name: str, leaf: Any, split: bool) -> jax.Array:
-        on_host = not isinstance(leaf, jax.Array)
-        if on_host:
-            leaf = _snapshot(name, leaf)
-        placed = jax.device_put(leaf, self._sharding(name, leaf.shape, split))
-        if on_host:
-            self.counts.uploads += 1
-            self.counts.upload_bytes += leaf.nbytes
+        if isinstance(leaf, jax.Array):
+            return jax.device_put(leaf, self._sharding(name, leaf.shape, split))
+        copy = _snapshot(name, leaf)
+        return self._give(copy, self._sharding(name, copy.shape, split))
+
+    def _give(self, array: np.ndarray, sharding: Sharding | None = None) -> jax.Array:
+        """Upload an array that nobody will write again, since a CPU may use it where it lies."""
+        placed = jax.device_put(array, sharding or self.backend.replicated)
+        self.counts.uploads += 1
+        self.counts.upload_bytes += array.nbytes
         return placed
 
     def _sharding(self, name: str, shape: tuple[int, ...], split: bool) -> Sharding:

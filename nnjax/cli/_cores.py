@@ -1,0 +1,27 @@
+"""How many threads this machine can keep busy."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_CPUS, _QUOTA = Path("/sys/devices/system/cpu"), Path("/sys/fs/cgroup/cpu.max")
+_MOST_CHOSEN_TILES = 16
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def choose_tiles() -> int:
+    """One a physical core, within a container's quota. More would only wait for memory."""
+    limits = [cores(), _MOST_CHOSEN_TILES]
+    with suppress(OSError, AttributeError):
+        siblings = (
+            _CPUS / f"cpu{n}/topology/thread_siblings_list" for n in os.sched_getaffinity(0)
+        )
+        limits.append(len({path.read_text() for path in siblings}))
+    with suppress(OSError, ValueError):  # without a quota it says "max"
+        quota, period = map(int, _QUOTA.read_text().split())
+        limits.append(max(quota // period, 1))
+    return min(limits)

@@ -1,0 +1,39 @@
+"""What the commands that open a session share."""
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+from typer import Option
+
+from nnjax.cli._cores import choose_tiles
+from nnjax.cli._output import note
+
+if TYPE_CHECKING:
+    from nnjax.runtime import Backend
+
+WeightsOption = Annotated[
+    str, Option(metavar="NAME", help="f32, bf16 or int8. Narrower weights are read faster.")
+]
+TilesOption = Annotated[
+    int | None, Option(metavar="N", help="CPU threads that share a layer.  [default: the cores]")
+]
+Session = TypeVar("Session")
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+def open_session(
+    kind: Callable[..., Session], source: str, backend: "Backend", weights: str, tiles: int | None
+) -> Session:
+    """A session, with a word on standard error if the native kernels must be built or cannot be."""
+    log, notes = logging.getLogger("nnjax.native"), _Notes()
+    log.setLevel(logging.INFO)
+    log.addHandler(notes)
+    try:
+        return kind(source, backend, weights, tiles=choose_tiles() if tiles is None else tiles)
+    finally:
+        log.removeHandler(notes)

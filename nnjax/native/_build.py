@@ -1,0 +1,99 @@
+"""Compiling the kernels for this processor and this jaxlib, once."""
+
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+import jaxlib.version
+
+from nnjax._cache import cache_folder
+from nnjax.errors import BackendError
+
+_AVX2 = ("avx2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+# Best first, each with the processor's features that it needs, as Linux names them.
+FORMS = {
+    "avx512-bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "portable": (),
+}
+_SOURCE = Path(__file__).with_name("source")
+_FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fPIC -shared -pthread -fvisibility=hidden -w"
+_PATIENCE_SECONDS = 600
+
+
+def supported_forms() -> list[str]:
+    """The forms that this processor runs, best first. Outside Linux, that is `portable` alone."""
+    features: set[str] = set()
+    with suppress(OSError):
+        features = set(Path("/proc/cpuinfo").read_text().split())
+    return [form for form, needs in FORMS.items() if features.issuperset(needs)]
+
+
+def build(form: str) -> Path:
+    """The shared library of a form, from the cache if a whole one is there."""
+    features = [f"-m{name.replace('_', '')}" for name in FORMS[form]]
+    flags = [*_FLAGS.split(), *features, *_words("CXXFLAGS")]
+    # A library built against other headers can stop JAX's whole CPU backend from starting.
+    headers = Path(jax.ffi.include_dir())
+    files = sorted([*_SOURCE.iterdir(), *headers.glob("xla/ffi/api/*.h")])
+    system = jaxlib.version.__version__, platform.machine(), platform.libc_ver(), _words("CXX")
+    key = _digest(repr((system, flags)).encode(), *map(Path.read_bytes, files))
+
+    folder = cache_folder() / "native"
+    try:
+        for path in folder.glob(f"{form}-{key}-*.so"):
+            if path.stem.endswith(_digest(path.read_bytes())):  # loading a damaged one may crash
+                return path
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # these files are run as code
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            made = Path(scratch, "kernels.so")
+            _compile([*flags, "-I", str(headers), str(_SOURCE / "calls.cc"), "-o", str(made)])
+            return made.replace(folder / f"{form}-{key}-{_digest(made.read_bytes())}.so")
+    except OSError as error:
+        raise BackendError(
+            f"{folder} cannot be used ({error.strerror}); point XDG_CACHE_HOME at another folder"
+        ) from None
+
+
+def _compile(arguments: list[str]) -> None:
+    compiler = _words("CXX") or [next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")]
+    name, remedy = compiler[0], "install g++ 10 or clang 14 or newer, or name one in CXX"
+    if not shutil.which(name):
+        raise BackendError(f"the C++ compiler {name} was not found; {remedy}")
+    logging.getLogger(__name__).info("Compiling the native kernels, once for this machine.")
+    try:
+        done = subprocess.run(
+            [*compiler, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BackendError(f"{name} did not run to its end ({error!s:.200}); {remedy}") from None
+    if done.returncode or not os.path.exists(arguments[-1]):
+        lines = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise BackendError(f"{name} failed ({cause:.200}); {remedy}")
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BackendError(f"{variable} cannot be read ({error}); correct or unset it") from None
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]

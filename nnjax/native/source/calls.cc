@@ -1,0 +1,163 @@
+// The edge that XLA calls. Every size is checked here, so the kernels check none.
+// An operand with no elements stands for one that was not given.
+#include <initializer_list>
+#include <string>
+
+#include "attention.h"
+#include "linear.h"
+#include "norm.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace nnjax {
+namespace {
+
+namespace ffi = xla::ffi;
+using Array = ffi::Buffer<ffi::F32>;
+using Indices = ffi::Buffer<ffi::S32>;
+using Bits = ffi::Buffer<ffi::U16>;
+using Bytes = ffi::Buffer<ffi::U8>;
+
+#define NNJAX_REQUIRE(condition)                                                \
+  if (!(condition)) {                                                           \
+    return ffi::Error(ffi::ErrorCode::kInvalidArgument,                         \
+                      std::string("nnjax's native ") + __func__ + " needs " #condition); \
+  }
+
+template <class Buffer>
+int64_t size(const Buffer& buffer) {
+  return buffer.element_count();
+}
+
+// The length of an axis, counted from the last as 1, or 0 if there is no such axis.
+template <class Buffer>
+int64_t axis(const Buffer& buffer, size_t from_end) {
+  auto shape = buffer.dimensions();
+  return from_end <= shape.size() ? shape[shape.size() - from_end] : 0;
+}
+
+// Whether the buffer has this shape, after any leading axes of length 1 that vmap has added.
+template <class Buffer>
+bool shaped(const Buffer& buffer, std::initializer_list<int64_t> shape) {
+  int64_t count = 1, from_end = shape.size();
+  for (int64_t length : shape) {
+    if (axis(buffer, from_end--) != length) return false;
+    count *= length;
+  }
+  return size(buffer) == count;
+}
+
+const float* if_given(const Array& array) { return size(array) ? array.typed_data() : nullptr; }
+
+ffi::Error linear(Array x, ffi::AnyBuffer weights, Bits scales, Array bias, Array gate,
+                  ffi::Result<Array> y, ffi::Result<Bytes> workspace, int64_t activation,
+                  int64_t tiles) {
+  const int64_t inputs = axis(x, 1), outputs = axis(*y, 1);
+  NNJAX_REQUIRE(inputs > 0 && outputs > 0);
+  const int64_t rows = size(x) / inputs;
+  const int64_t panels = ceil_div(outputs, kPanel), groups = ceil_div(inputs, kGroup);
+  const auto type = weights.element_type();
+  const int64_t step = type == ffi::F32 ? F32::kStep : BF16::kStep;
+  static_assert(BF16::kStep == Int8::kStep);
+  NNJAX_REQUIRE(type == ffi::F32 || type == ffi::U16 || type == ffi::S8);
+  NNJAX_REQUIRE(shaped(weights, {panels, groups * kGroup / step, kPanel, step}));
+  NNJAX_REQUIRE(type == ffi::S8 ? shaped(scales, {panels, groups, kPanel}) : !size(scales));
+  NNJAX_REQUIRE(!size(bias) || shaped(bias, {outputs}));
+  NNJAX_REQUIRE(size(*y) == rows * outputs);
+  NNJAX_REQUIRE(!size(gate) || size(gate) == size(*y));
+  NNJAX_REQUIRE(size(*workspace) >= Linear::workspace_bytes(rows, inputs));
+  NNJAX_REQUIRE(activation >= 0 && activation < int64_t(Activation::end));
+  NNJAX_REQUIRE(tiles >= 1 && tiles <= kMostTiles);
+
+  const Linear call{rows, inputs, outputs, x.typed_data(), weights.untyped_data(),
+                    scales.typed_data(), if_given(bias), if_given(gate), Activation(activation),
+                    y->typed_data(), workspace->untyped_data()};
+  if (type == ffi::F32) call.run<F32>(tiles);
+  if (type == ffi::U16) call.run<BF16>(tiles);
+  if (type == ffi::S8) call.run<Int8>(tiles);
+  return ffi::Error::Success();
+}
+
+ffi::Error norm(Array x, Array scale, Array bias, ffi::Result<Array> y, float epsilon, bool center,
+                int64_t tiles) {
+  const int64_t width = axis(x, 1);
+  NNJAX_REQUIRE(width > 0 && size(*y) == size(x));
+  NNJAX_REQUIRE(!size(scale) || shaped(scale, {width}));
+  NNJAX_REQUIRE(!size(bias) || shaped(bias, {width}));
+  NNJAX_REQUIRE(tiles >= 1 && tiles <= kMostTiles);
+
+  Norm{size(x) / width, width, x.typed_data(), if_given(scale), if_given(bias), epsilon, center,
+       y->typed_data()}
+      .run(tiles);
+  return ffi::Error::Success();
+}
+
+ffi::Error attention(Array qkv, Array cos, Array sin, Indices slots, Indices layer, Array old_keys,
+                     Array old_values, ffi::Result<Array> out, ffi::Result<Array> keys,
+                     ffi::Result<Array> values, ffi::Result<Bytes> workspace, int64_t tiles) {
+  const int64_t layers = axis(*keys, 5), batch = axis(*keys, 4), capacity = axis(*keys, 3);
+  const int64_t kv_heads = axis(*keys, 2), dim = axis(*keys, 1);
+  const int64_t time = axis(*out, 3), heads = axis(*out, 2);
+  NNJAX_REQUIRE(dim > 0 && dim <= kLargestHead);
+  NNJAX_REQUIRE(time > 0 && heads > 0 && kv_heads > 0 && heads % kv_heads == 0);
+  NNJAX_REQUIRE(shaped(*keys, {layers, batch, capacity, kv_heads, dim}));
+  NNJAX_REQUIRE(shaped(*values, {layers, batch, capacity, kv_heads, dim}));
+  NNJAX_REQUIRE(old_keys.typed_data() == keys->typed_data());
+  NNJAX_REQUIRE(old_values.typed_data() == values->typed_data());
+  NNJAX_REQUIRE(shaped(qkv, {batch, time, heads + 2 * kv_heads, dim}));
+  NNJAX_REQUIRE(shaped(*out, {batch, time, heads, dim}));
+  NNJAX_REQUIRE(shaped(slots, {batch, time}));
+  NNJAX_REQUIRE(!size(cos) || (dim % 2 == 0 && shaped(cos, {batch, time, dim / 2})));
+  NNJAX_REQUIRE(size(sin) == size(cos));
+  NNJAX_REQUIRE(size(layer) == 1 && *layer.typed_data() >= 0 && *layer.typed_data() < layers);
+  NNJAX_REQUIRE(time > 1 ||
+                size(*workspace) >= Attention::workspace_bytes(batch, heads, dim, capacity));
+  NNJAX_REQUIRE(tiles >= 1 && tiles <= kMostTiles);
+
+  const int64_t start = *layer.typed_data() * batch * capacity * kv_heads * dim;
+  Attention{batch, time, heads, kv_heads, dim, capacity, qkv.typed_data(), if_given(cos),
+            if_given(sin), slots.typed_data(), keys->typed_data() + start,
+            values->typed_data() + start, out->typed_data(),
+            static_cast<float*>(workspace->untyped_data())}
+      .run(tiles);
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+// Only what follows is visible, so that several forms can be loaded side by side.
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_linear, linear,
+                              ffi::Ffi::Bind()
+                                  .Arg<Array>().Arg<ffi::AnyBuffer>().Arg<Bits>()
+                                  .Arg<Array>().Arg<Array>()
+                                  .Ret<Array>().Ret<Bytes>()
+                                  .Attr<int64_t>("activation").Attr<int64_t>("tiles"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_norm, norm,
+                              ffi::Ffi::Bind()
+                                  .Arg<Array>().Arg<Array>().Arg<Array>()
+                                  .Ret<Array>()
+                                  .Attr<float>("epsilon").Attr<bool>("center").Attr<int64_t>("tiles"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_attention, attention,
+                              ffi::Ffi::Bind()
+                                  .Arg<Array>().Arg<Array>().Arg<Array>()
+                                  .Arg<Indices>().Arg<Indices>().Arg<Array>().Arg<Array>()
+                                  .Ret<Array>().Ret<Array>().Ret<Array>().Ret<Bytes>()
+                                  .Attr<int64_t>("tiles"));
+
+extern "C" int nnjax_panel() { return kPanel; }
+
+extern "C" int64_t nnjax_linear_workspace(int64_t rows, int64_t inputs) {
+  return Linear::workspace_bytes(rows, inputs);
+}
+
+extern "C" int64_t nnjax_attention_workspace(int64_t batch, int64_t heads, int64_t dim,
+                                             int64_t capacity) {
+  return Attention::workspace_bytes(batch, heads, dim, capacity);
+}
+
+#pragma GCC visibility pop
+
+}  // namespace nnjax

@@ -1,0 +1,32 @@
+import functools
+
+import jax
+import pytest
+
+from nnjax.native._build import FORMS, build, supported_forms
+from nnjax.native._library import Library
+from tests.helpers import need_compiler
+
+
+@functools.cache
+def load(form):
+    need_compiler()
+    if form not in supported_forms():
+        pytest.skip(f"This processor cannot run the {form} form")
+    return Library(form, build(form))
+
+
+@pytest.fixture(params=FORMS)
+def each_form(request):
+    return load(request.param)
+
+
+@pytest.fixture
+def kernels():
+    return load(supported_forms()[0])
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

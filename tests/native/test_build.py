@@ -1,0 +1,70 @@
+"""The cache and the fallback, with a stand-in for the compiler that copies a real build."""
+
+import shlex
+import sys
+
+import jaxlib.version
+import pytest
+
+from nnjax import DenseSession
+from nnjax.errors import BackendError
+from nnjax.models import MLP
+from nnjax.native import _build, _library
+from tests.helpers import assert_close, normal, random_params
+
+WIDE = MLP((1000, 1000, 2))
+
+
+@pytest.fixture
+def compiler(kernels, tmp_path, monkeypatch):
+    """Sets the lines that the compiler runs, and gives a count of its runs."""
+    real, script, log = _build.build(kernels.form), tmp_path / "c x x.py", tmp_path / "runs"
+    log.touch()
+
+    def use(lines=f"shutil.copy({str(real)!r}, sys.argv[-1])"):
+        script.write_text(f"import shutil, sys\nopen({str(log)!r}, 'a').write('.')\n{lines}")
+        return lambda: len(log.read_text())
+
+    monkeypatch.setenv("CXX", shlex.join([sys.executable, str(script)]))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "кэш [1]"))
+    monkeypatch.setattr(_library, "_find", _library._find.__wrapped__)
+    return use
+
+
+def test_a_build_is_kept_until_it_is_damaged_or_jaxlib_or_the_flags_change(compiler, monkeypatch):
+    runs = compiler()
+    path = _build.build("portable")
+    whole = path.read_bytes()
+    assert (_build.build("portable"), runs()) == (path, 1)
+    assert path.parent.stat().st_mode & 0o077 == 0
+    path.write_bytes(whole[:5000])
+    assert (_build.build("portable").read_bytes(), runs()) == (whole, 2)
+    monkeypatch.setattr(jaxlib.version, "__version__", "0.0.1")
+    assert (_build.build("portable") != path, runs()) == (True, 3)
+    monkeypatch.setenv("CXXFLAGS", "-g")
+    _build.build("portable")
+    assert runs() == len(list(path.parent.iterdir())) + 1 == 4
+
+
+@pytest.mark.parametrize(
+    ("lines", "variables", "cause"),
+    [
+        ("", {"CXX": "no-such-compiler"}, "no-such-compiler was not found; install"),
+        ("sys.exit('a.h:1: error: too old\\n1 line')", {}, r"failed \(a.h:1: error: too old\)"),
+        ("", {}, r"failed \(status 0\)"),
+        ("open(sys.argv[-1], 'w').write('no library')", {}, "does not load"),
+        ("", {"CXXFLAGS": "'"}, "CXXFLAGS cannot be read"),
+        ("", {"NNJAX_NATIVE": "off"}, "NNJAX_NATIVE is 'off'; unset it"),
+        ("", {"XDG_CACHE_HOME": __file__}, "point XDG_CACHE_HOME"),
+    ],
+)
+def test_without_kernels_auto_runs_xla_and_says_why(compiler, monkeypatch, lines, variables, cause):
+    compiler(lines)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    source, x = (WIDE, random_params(WIDE)), normal(2, 1000) / 30
+    with pytest.raises(BackendError, match=cause) as refusal:
+        DenseSession(source, "cpu", implementation="native")
+    session = DenseSession(source, "cpu")
+    assert (session.implementation, session.implementation_reason) == ("xla", str(refusal.value))
+    assert_close(session.predict(x), WIDE.apply(source[1], x))
