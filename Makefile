@@ -9,7 +9,7 @@ run: $(VENV)/.installed
 	$(BIN)/nnjax train $(ARGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .

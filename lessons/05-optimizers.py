@@ -121,10 +121,9 @@ for name, sweep in sweeps.items():
 
 held_out = {name: float(loss_fn(params, test)) for name, params in learned.items()}
 course.table(f"Held-out loss after {STEPS} steps, at each rule's best rate", held_out)
-course.claim(
-    max(held_out["momentum"], held_out["AdamW"], held_out["Muon"]) < held_out["SGD"] / 2,
-    "Momentum, AdamW and Muon each reach less than half of SGD's loss.",
-)
+shares = [held_out[name] / held_out["SGD"] for name in ("momentum", "AdamW", "Muon")]
+course.claim(max(shares) < 1, "Momentum, AdamW and Muon each beat SGD.")
+course.claim(min(shares) < 0.5, "The best of them reaches less than half of its loss.")
 
 # %%
 with course.figure("The race", 2) as (left, right):

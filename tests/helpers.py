@@ -76,9 +76,14 @@ def compilations():
     yield lambda: len(_compiled) - before
 
 
-def start_python(*arguments, cwd=None, env=None):
+def start_python(*arguments, cwd=None, env=None, stdin=None):
     env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "utf-8"} | (env or {})
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    pipes = {
+        "stdin": stdin,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "encoding": "utf-8",
+    }
     return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=cwd, env=env, **pipes)
 
 

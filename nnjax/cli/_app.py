@@ -10,7 +10,18 @@ from typing import Annotated
 import typer
 
 from nnjax import __version__
-from nnjax.cli import _bench, _doctor, _export, _generate, _inspect, _lesson, _predict, _train
+from nnjax.cli import (
+    _bench,
+    _chat,
+    _doctor,
+    _export,
+    _generate,
+    _inspect,
+    _lesson,
+    _predict,
+    _serve,
+    _train,
+)
 from nnjax.cli._output import note
 from nnjax.errors import NnjaxError
 
@@ -23,6 +34,8 @@ app = typer.Typer(
 )
 app.command()(_train.train)
 app.command()(_generate.generate)
+app.command()(_chat.chat)
+app.command()(_serve.serve)
 app.command()(_predict.predict)
 app.command()(_inspect.inspect)
 app.command()(_export.export)

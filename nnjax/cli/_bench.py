@@ -25,28 +25,27 @@ _OWNERS = {
     "--text": ("train", "generate"),
     "--save": ("kernels",),
     "--minutes": ("kernels",),
-    "--model": ("generate",),
-    "--weights": ("generate",),
+    "--model": ("generate", "serve"),
+    "--weights": ("generate", "serve"),
 }
 _KERNEL_RESULTS = Path("runs/kernels.ndjson")
 
 
 def bench(
     suite: Annotated[
-        str, Argument(metavar="[SUITE]", help="train, kernels or generate.")
+        str, Argument(metavar="[SUITE]", help="train, kernels, generate or serve.")
     ] = "train",
     text: Annotated[
         list[Path] | None,
         Option(metavar="PATH", help="train, generate: the text.  [default: Python's reference]"),
     ] = None,
     model: Annotated[
-        str | None, Option(metavar="SOURCE", help="generate: the model.  [default: SmolLM2-135M]")
+        str | None,
+        Option(metavar="SOURCE", help="generate, serve: the model.  [default: SmolLM2-135M]"),
     ] = None,
     weights: Annotated[
         list[str] | None,
-        Option(
-            metavar="NAME", help="generate: f32, bf16 or int8; may be repeated.  [default: all]"
-        ),
+        Option(metavar="NAME", help="generate, serve: f32, bf16 or int8; may be repeated."),
     ] = None,
     case: Annotated[
         list[str] | None,
@@ -72,7 +71,7 @@ def bench(
     backend: BackendOption = "auto",
 ) -> None:
     """Measure speed and memory, beside the peers that are installed."""
-    check_choice("suite", suite, ("train", "kernels", "generate"))
+    check_choice("suite", suite, ("train", "kernels", "generate", "serve"))
     check_choice("format", format, ("table", "csv", "ndjson"))
     given = {"--text": text, "--save": save or None, "--minutes": minutes, "--model": model}
     for flag, value in (given | {"--weights": weights}).items():
@@ -80,8 +79,8 @@ def bench(
             raise InputError(f"{flag} belongs to `nnjax bench {_OWNERS[flag][0]}`.")
     if suite == "train":
         where, rows = _train(text or [], case, quick, backend)
-    elif suite == "generate":
-        where, rows = _generate(model, text or [], weights or [], case, quick, backend)
+    elif suite in ("generate", "serve"):
+        where, rows = _inference(suite, model, text or [], weights or [], case, quick, backend)
     else:
         where, rows = _kernels(case, quick, save, minutes, backend)
         out = out or _KERNEL_RESULTS
@@ -105,7 +104,8 @@ def _train(
     return where, _train.run(texts, where, chosen, quick=quick, say=note)
 
 
-def _generate(
+def _inference(
+    suite: str,
     model: str | None,
     texts: list[Path],
     widths: list[str],
@@ -113,22 +113,22 @@ def _generate(
     quick: bool,
     backend: str,
 ) -> tuple["Backend", Iterable["Row"]]:
-    from nnjax.bench import _generate
+    from nnjax.bench import _generate, _serve
     from nnjax.ops._packed import WIDTHS
 
     for name in widths:
         check_choice("weights", name, WIDTHS)
     for name in cases or ():
-        check_choice("case", name, _generate.CASES)
+        check_choice("case", name, _serve.CASES if suite == "serve" else _generate.CASES)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the peer and child processes share it
     where = start_backend(backend, host_devices=1)
-    chosen = cases or (("tiny",) if quick else _generate.CASES)
-    options: dict[str, Any] = {
-        "threads": choose_tiles(),
-        "widths": widths or WIDTHS,
-        "texts": texts,
-    }
-    return where, _generate.run(model or _generate.MODEL, where, chosen, note, **options)
+    source = model or _generate.MODEL
+    options: dict[str, Any] = {"threads": choose_tiles()} | ({"widths": widths} if widths else {})
+    if suite == "serve":
+        chosen = cases or _serve.CASES[: 1 if quick else None]
+        return where, _serve.run(source, where, chosen, note, **options)
+    chosen = cases or _generate.CASES[: 1 if quick else None]
+    return where, _generate.run(source, where, chosen, note, texts=texts, **options)
 
 
 def _kernels(

@@ -10,7 +10,7 @@ from typer import Option
 from nnjax.cli._output import show, show_json
 from nnjax.cli._runtime import BackendOption, JsonOption, ModelOption, start_backend
 from nnjax.cli._session import TilesOption, WeightsOption, open_session
-from nnjax.errors import InputError, NonFiniteError
+from nnjax.errors import InputError
 
 
 def predict(
@@ -28,22 +28,19 @@ def predict(
         rows = json_format.loads(sys.stdin.buffer.read() if input == "-" else input)
     except (ValueError, RecursionError) as error:
         raise InputError(f"--input is not JSON ({error}). Give a row such as '[0.5, 1]'.") from None
-    import numpy as np
-
     from nnjax.inference import DenseSession
+    from nnjax.inference._dense import shortest
 
     where = start_backend(backend, host_devices=1)
     session = open_session(DenseSession, model, where, weights, tiles)
-    if not np.isfinite(outputs := session.predict(rows)).all():
-        raise NonFiniteError("An output is too large for float32. Check the inputs' scale.")
-    shortest = outputs.astype(str).astype(float).tolist()  # 0.1, not 0.10000000149
+    outputs = shortest(session.predict(rows))
     if json:
         show_json(
             {
-                "output": shortest,
+                "output": outputs,
                 "backend": session.backend.name,
                 "telemetry": asdict(session.counts),
             }
         )
     else:
-        show(json_format.dumps(shortest))
+        show(json_format.dumps(outputs))

@@ -48,9 +48,17 @@ class Run:
 Runs = collections.abc.Generator[Run, None, None]
 
 
+def compiler_options(model: Decoder, params: Params, backend: Backend) -> dict[str, Any]:
+    """For the programs that run a model on these weights."""
+    if backend.name != "cpu" or jax.__version_info__ < (0, 10):
+        return {}
+    if sum(leaf.size for leaf in jax.tree.leaves(params)) <= _TINY:
+        return _FEWER_KERNELS
+    return {}
+
+
 @cache
-def _compiled(donate: bool, tiny: bool) -> SimpleNamespace:
-    options = _FEWER_KERNELS if tiny and jax.__version_info__ >= (0, 10) else None
+def _compiled(donate: bool, **options: Any) -> SimpleNamespace:
     return SimpleNamespace(
         start=jax.jit(_programs.start),
         resize=jax.jit(_programs.resize, static_argnums=(0, 1, 2), keep_unused=True),
@@ -73,8 +81,7 @@ class Generator:
 
     def __init__(self, model: Decoder, params: Params, backend: Backend, counts: Counts) -> None:
         self.model, self.params, self.backend, self.counts = model, params, backend, counts
-        size = sum(leaf.size for leaf in jax.tree.leaves(params))
-        self._run = _compiled(backend.donates, backend.name == "cpu" and size <= _TINY)
+        self._run = _compiled(backend.donates, **compiler_options(model, params, backend))
         self._lock = threading.Lock()
         self._kept: tuple[KVCache, list[list[int]]] | None = None  # with the ids that it holds
         self._rules: tuple[Rules, Rules] | None = None  # on the host, and on the backend
@@ -219,6 +226,11 @@ class _Call:
     def _capacity(self, tokens: int) -> int:
         """A power of two, so that few sizes are ever compiled."""
         return min(max(1 << (int(tokens) - 1).bit_length(), _SMALLEST_CACHE), self.model.context)
+
+
+def window_stride(context: int) -> int:
+    """For a chat. Dropping one token is exact, and costs a short window little."""
+    return 1 if context <= _SMALLEST_CACHE else context // 4
 
 
 def shared_start(a: list[int], b: list[int]) -> int:

@@ -64,8 +64,8 @@ def sample(
 ) -> jax.Array:
     """Draw a token for each row of logits [..., vocab]. Among equals the lowest id ranks first.
 
-    `seen` [..., vocab] is True at the tokens to penalise. A large vocabulary is sorted only if it
-    must be: when few tokens are kept, `ops.top_k` finds them with `implementation`.
+    `seen` [..., vocab] is True at the tokens to penalise. A large vocabulary is never sorted: a few
+    best tokens are found by `ops.top_k` with `implementation`, and more by a search for the cut.
 
     >>> int(sample(jnp.array([5.0, 5.0, 1.0]), jax.random.key(0), Sampling(top_k=1)))
     0
@@ -97,13 +97,46 @@ def sample(
         weights = jnp.where((jnp.arange(count) <= last) & (weights >= sampling.min_p), weights, 0)
         return jnp.take_along_axis(order, _draw(weights, key), axis=-1)[..., 0]
 
+    def cut() -> jax.Array:
+        weights, every = weigh(logits), jnp.ones_like(logits)
+        weights *= jax.lax.cond(
+            sampling.top_k > 0,
+            lambda: _best_until(logits, every, sampling.top_k),
+            lambda: every > 0,
+        )
+        kept = _best_until(logits, weights, sampling.top_p * weights.sum(axis=-1, keepdims=True))
+        return _draw(jnp.where(kept & (weights >= sampling.min_p), weights, 0), key)[..., 0]
+
     ways: list[Any] = [best, unranked, partial(ranked, vocab, "plain")]
-    ways += [partial(ranked, _FEW, implementation)] if vocab > 4 * _FEW else []
+    if vocab > 4 * _FEW:
+        ways[2:] = cut, partial(ranked, _FEW, implementation)
     few = (sampling.top_k > 0) & (sampling.top_k <= _FEW)
     way = jnp.where(
         (sampling.top_k == 0) & (sampling.top_p == 1), 1, jnp.where(few, len(ways) - 1, 2)
     )
     return jax.lax.switch(jnp.where(greedy, 0, way), ways)
+
+
+def _best_until(logits: jax.Array, mass: jax.Array, target: Any) -> jax.Array:
+    """True at the fewest best tokens whose mass reaches `target`; the best one's mass is 1.
+
+    The lowest logit that is kept is found bit by bit, which takes 32 sums where a sort takes ten
+    times as long.
+    """
+    bits, sign = jnp.where(logits == 0, 0, logits).view(jnp.uint32), jnp.uint32(1 << 31)
+    ranks, target = jnp.where(bits >= sign, ~bits, bits | sign), jnp.maximum(target, 1)
+
+    def mass_of(chosen: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.where(chosen, mass, 0), axis=-1, keepdims=True)
+
+    def try_bit(n: jax.Array, floor: jax.Array) -> jax.Array:
+        higher = floor | sign >> n.astype(jnp.uint32)
+        return jnp.where(mass_of(ranks >= higher) >= target, higher, floor)
+
+    floor = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros_like(ranks[..., :1]))
+    level, missing = ranks == floor, target - mass_of(ranks > floor)
+    equals_before = jnp.cumsum(level, axis=-1, dtype=jnp.int32) - 1
+    return (ranks > floor) | (level & (equals_before * mass < missing))
 
 
 def _draw(weights: jax.Array, key: jax.Array) -> jax.Array:

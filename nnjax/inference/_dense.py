@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from nnjax import bridge, formats, runtime
 from nnjax._tree import Params, map_named, parameter_shapes, restore
-from nnjax.errors import InputError
+from nnjax.errors import InputError, NonFiniteError
 from nnjax.inference._engine import Engine, Options
 from nnjax.models import MLP
 from nnjax.reference import Network
@@ -18,7 +19,7 @@ from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
 
 Source = Network | formats.Loaded | tuple[MLP, Params] | str | os.PathLike[str]
-_MOST_ROWS = 8192  # on the backend at once
+MOST_ROWS = 8192  # on the backend at once
 _apply = jax.jit(MLP.apply, static_argnums=0)
 
 
@@ -62,13 +63,20 @@ class DenseSession:
         check_rows(x.shape, inputs)
         flat = x.reshape(-1, inputs)
         y = np.empty((len(flat), outputs), np.float32)
-        for start in range(0, len(flat), _MOST_ROWS):
-            part = flat[start : start + _MOST_ROWS]
+        for start in range(0, len(flat), MOST_ROWS):
+            part = flat[start : start + MOST_ROWS]
             padded = np.pad(part, [(0, (1 << (len(part) - 1).bit_length()) - len(part)), (0, 0)])
             with runtime.batch(self.backend, counts=self.counts) as boundary:
                 result = boundary.fetch(self._apply(boundary.put(padded)))
             y[start : start + len(part)] = result.value[: len(part)]
         return y.reshape(*x.shape[:-1], outputs)
+
+
+def shortest(outputs: NDArray[np.float32]) -> Any:
+    """Outputs as lists for JSON: 0.1, and not 0.10000000149."""
+    if not np.isfinite(outputs).all():
+        raise NonFiniteError("An output is too large for float32. Check the inputs' scale.")
+    return outputs.astype(str).astype(float).tolist()
 
 
 def _open(source: Source) -> tuple[MLP, Params]:

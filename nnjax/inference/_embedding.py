@@ -17,7 +17,7 @@ from nnjax.models import Encoder
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
 
-_BATCH_TOKENS = 2048
+_BATCH_TOKENS, FEWEST_TOGETHER = 2048, 8
 _SHORTEST = 16
 
 
@@ -39,15 +39,16 @@ class EmbeddingSession:
         """
         if isinstance(texts, str):
             return self.embed([texts])[0]
-        rows = [self._encode(text) for text in texts]
+        return self._embed([self._encode(text, self.max_tokens) for text in texts])
 
+    def _embed(self, rows: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         def padded_length(n: int) -> int:
-            return min(max(1 << (len(rows[n]) - 1).bit_length(), _SHORTEST), self.model.context)
+            return self._padded(len(rows[n]))
 
         results, order = [], sorted(range(len(rows)), key=padded_length)
         with runtime.batch(self.backend, counts=self.counts) as boundary:
             for length, alike in groupby(order, padded_length):
-                members, most = list(alike), max(_BATCH_TOKENS // length, 1)
+                members, most = list(alike), max(_BATCH_TOKENS // length, FEWEST_TOGETHER)
                 for group in (members[i : i + most] for i in range(0, len(members), most)):
                     tokens = np.full((1 << (len(group) - 1).bit_length(), length), -1, np.int32)
                     for row, n in zip(tokens, group, strict=False):
@@ -59,12 +60,15 @@ class EmbeddingSession:
             vectors[group] = fetched.value[: len(group)]
         return vectors
 
-    def _encode(self, text: str) -> list[int]:
+    def _padded(self, length: int) -> int:
+        return min(max(1 << (length - 1).bit_length(), _SHORTEST), self.model.context)
+
+    def _encode(self, text: str, most: int) -> list[int]:
         if not isinstance(text, str):
             raise InputError(f"embed takes a text or a list of texts; got {text!r:.80}.")
         if isinstance(self.tokenizer, PretrainedTokenizer):
-            return self.tokenizer.encode(text, most=self.max_tokens)
-        return self.tokenizer.encode(text)[: self.max_tokens]
+            return self.tokenizer.encode(text, most=most)
+        return self.tokenizer.encode(text)[:most]
 
 
 def _pool(model: Encoder, params: Params, tokens: jax.Array) -> jax.Array:

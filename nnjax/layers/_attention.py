@@ -80,20 +80,21 @@ class SelfAttention:
             theta, scaling = self.rope_theta, self.rope_scaling
             angles = None if theta is None else turns(qkv, positions, theta, scaling)
             heads, keys, values = library().attention(
-                qkv, angles, slots, layer, cache.keys, cache.values, tiles=tiles
+                qkv, angles, slots, layer, cache.keys, cache.values, cache.rows, tiles=tiles
             )
             return self._merge(params, heads), replace(cache, keys=keys, values=values)
 
         q, k, v = self._split(qkv, positions)
         cache = cache.write(layer, slots, k, v)
+        k, v = cache.keys, cache.values
+        if cache.rows is not None:
+            k, v, layer = k[layer, cache.rows][None], v[layer, cache.rows][None], 0
         if x.shape[1] == 1:
             form = narrow("decode_attention", self.implementation)
             lengths = jnp.broadcast_to(positions[:, 0] + 1, len(x))
-            heads = ops.decode_attention(
-                q, cache.keys, cache.values, lengths, layer=layer, implementation=form
-            )
+            heads = ops.decode_attention(q, k, v, lengths, layer=layer, implementation=form)
         else:
-            k, v, form = cache.keys[layer], cache.values[layer], self.implementation
+            k, v, form = k[layer], v[layer], self.implementation
             heads = ops.attention(q, k, v, True, None, form, query_positions=positions)
         return self._merge(params, heads), cache
 

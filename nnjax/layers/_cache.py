@@ -18,6 +18,7 @@ class KVCache:
     keys: Any  # [layers, batch, capacity, kv_heads, dim]
     values: Any  # the same shape
     lengths: jax.Array  # [batch], the filled slots of each row
+    rows: jax.Array | None = None  # [batch], if the batch is only these rows of a larger cache
 
     @property
     def capacity(self) -> int:
@@ -29,7 +30,8 @@ class KVCache:
 
         A slot past the capacity is dropped: `dynamic_update_slice` would shift it onto real ones.
         """
-        at = (layer, jnp.arange(slots.shape[0])[:, None], slots)
+        rows = jnp.arange(slots.shape[0]) if self.rows is None else self.rows
+        at = (layer, rows[:, None], slots)
         return replace(
             self,
             keys=self.keys.at[at].set(k.astype(self.keys.dtype), mode="drop"),

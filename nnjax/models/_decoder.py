@@ -324,7 +324,9 @@ def _one_by_one(
         own = cache and replace(cache, keys=cache.keys[n], values=cache.values[n])
         (x, own), _ = block((x, own), (params, 0, None if keys is None else keys[n]))
         layers.append(own)
-    return x, cache and KVCache([c.keys for c in layers], [c.values for c in layers], cache.lengths)
+    return x, cache and replace(
+        cache, keys=[c.keys for c in layers], values=[c.values for c in layers]
+    )
 
 
 def _check_scaling(scaling: Scaling) -> None:

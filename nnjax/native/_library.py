@@ -84,6 +84,7 @@ class Library:
         layer: jax.Array | int,
         keys: jax.Array,
         values: jax.Array,
+        rows: jax.Array | None = None,
         *,
         tiles: int,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -94,8 +95,8 @@ class Library:
         workspace = self._workspace("attention", batch * (time == 1), heads, dim, capacity)
         cached = jax.ShapeDtypeStruct(keys.shape, keys.dtype)
         results = out, cached, cached, workspace
-        call = self._call("attention", results, input_output_aliases={5: 1, 6: 2})
-        places = jnp.asarray(slots, jnp.int32), jnp.asarray(layer, jnp.int32)
+        call = self._call("attention", results, input_output_aliases={6: 1, 7: 2})
+        places = (jnp.asarray(x, jnp.int32) for x in (slots, _given(rows, jnp.int32), layer))
         operands = qkv, *map(_given, turns or (None, None)), *places, keys, values
         return tuple(call(*operands, tiles=np.int64(tiles))[:3])
 

@@ -106,13 +106,31 @@ def test_impossible_settings_are_refused(settings):
 
 
 @pytest.mark.parametrize("form", ["auto", "pallas_interpret"])
-def test_a_large_vocabulary_is_drawn_alike_with_and_without_a_sort(backend, form):
+def test_a_few_of_a_large_vocabulary_are_drawn_as_if_it_were_sorted(backend, form):
     logits = np.round(normal(40, 300), 1)  # with ties
     draw = jax.jit(partial(sample, implementation=form))
-    for top_k in (1, 5, 64, 65, 0):
-        # The same draw among only the best, which are too few to be anything but sorted.
-        best = np.argsort(-logits, kind="stable")[:, : top_k or 256]
-        logits_kept = np.where(top_k or (np.arange(300) == best[..., None]).any(1), logits, -np.inf)
+    for top_k in (1, 5, 64):
+        best = np.argsort(-logits, kind="stable")[:, :top_k]
         sampling, key = Sampling(0.8, top_k, 0.9), jax.random.key(top_k)
         ranks = sample(np.take_along_axis(logits, best, 1), key, sampling)
-        assert draw(logits_kept, key, sampling).tolist() == best[np.arange(40), ranks].tolist()
+        assert draw(logits, key, sampling).tolist() == best[np.arange(40), ranks].tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 65, "temperature": 1e30},
+        {"top_k": 200, "temperature": 9},
+        {"top_k": 100, "top_p": 0.7},
+        {"top_p": 0.9, "temperature": 2},
+        {"top_p": 0.8, "min_p": 0.2},
+        {"top_p": 0},
+        {"top_k": 10**6, "min_p": 0.1},
+    ],
+)
+def test_a_large_vocabulary_is_cut_where_the_host_sampler_cuts_it(backend, settings):
+    logits = np.round(normal(300) * 2) / 2  # with many ties, and zeros of both signs
+    logits[7] = -np.inf
+    seen, expected = shares(logits, **settings), reference.token_probabilities(logits, **settings)
+    assert (seen > 0).tolist() == (expected > 0).tolist()
+    assert_close(seen, expected, 0.01)

@@ -100,6 +100,11 @@ def check_attention(kernels, starts, time, kv_heads, share, dim, capacity):
     for found, expected in zip(one, (out, new_keys, new_values), strict=True):
         np.testing.assert_allclose(found, expected, 1e-5, 1e-5)
     assert_identical(three, one)
+    order = np.arange(batch)[::-1]
+    moved = kernels.attention(
+        qkv, turns, slots, 1, keys[:, order], values[:, order], order, tiles=1
+    )
+    assert_identical(moved[0], one[0])
 
 
 def check_all(kernels):

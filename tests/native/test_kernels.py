@@ -76,7 +76,13 @@ LINEAR = {
 ATTENTION = {
     "kLargestHead": [{"qkv": normal(1, 1, 3, 514), "keys": normal(1, 1, 4, 1, 514)}],
     "kv_heads ==": [{"qkv": normal(1, 1, 7, 8), "keys": normal(1, 1, 4, 2, 8)}],
-    "shaped\\(qkv": [{"qkv": normal(2, 1, 3, 8)}, {"qkv": normal(1, 1, 3, 6)}],
+    "shaped\\(qkv": [{"keys": normal(1, 1, 4, 1, 6)}],
+    "cache_rows": [
+        {"keys": normal(1, 2, 4, 1, 8)},
+        {"rows": [1]},
+        {"rows": [-1]},
+        {"rows": [0, 0]},
+    ],
     "shaped\\(slots": [{"slots": np.zeros((1, 2), np.int32)}],
     "shaped\\(cos": [{"turns": (normal(1, 1, 3),) * 2}],
     "size\\(sin": [{"turns": (normal(1, 1, 4), normal(1, 1, 3))}],

@@ -13,7 +13,8 @@ struct Attention {
   const float* qkv;          // [batch, time, heads + 2 * kv_heads, dim]
   const float *cos, *sin;    // [batch, time, dim / 2] or null
   const int32_t* slots;      // [batch, time]; a token whose slot is not in the cache is padding
-  float *keys, *values;      // [batch, capacity, kv_heads, dim]
+  const int32_t* rows;       // [batch], each one's row in the cache; or null for its own
+  float *keys, *values;      // [rows, capacity, kv_heads, dim]
   float* out;                // [batch, time, heads, dim]; it holds the queries meanwhile
   float* workspace;
 
@@ -46,7 +47,7 @@ struct Attention {
   }
 
   int64_t place(int64_t row, int64_t slot, int64_t head = 0) const {
-    return ((row * capacity + slot) * kv_heads + head / (heads / kv_heads)) * dim;
+    return (((rows ? rows[row] : row) * capacity + slot) * kv_heads + head / (heads / kv_heads)) * dim;
   }
 
   void prepare(int64_t token) const {
@@ -149,11 +150,11 @@ struct Attention {
   using Panel = Floats[2];
 
   // to[r] += the sum over k of x[r * down + k * across] * w[k]
-  static void accumulate(Panel* to, int64_t rows, const float* x, int64_t down, int64_t across,
+  static void accumulate(Panel* to, int64_t left, const float* x, int64_t down, int64_t across,
                          const Panel* w, int64_t steps) {
     constexpr int kHeight = kRows < 8 ? 4 : 8;
-    for (; rows > 0; rows -= kHeight, to += kHeight, x += rows > 0 ? kHeight * down : 0) {
-      with_constant<kHeight>(rows, [&](auto constant) {
+    for (; left > 0; left -= kHeight, to += kHeight, x += left > 0 ? kHeight * down : 0) {
+      with_constant<kHeight>(left, [&](auto constant) {
         constexpr int height = constant;
         Floats sums[height][2] = {};
         for (int64_t k = 0; k < steps; ++k) {

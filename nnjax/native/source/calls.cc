@@ -46,7 +46,10 @@ bool shaped(const Buffer& buffer, std::initializer_list<int64_t> shape) {
   return size(buffer) == count;
 }
 
-const float* if_given(const Array& array) { return size(array) ? array.typed_data() : nullptr; }
+template <class Buffer>
+const auto* if_given(const Buffer& buffer) {
+  return size(buffer) ? buffer.typed_data() : nullptr;
+}
 
 ffi::Error linear(Array x, ffi::AnyBuffer weights, Bits scales, Array bias, Array gate,
                   ffi::Result<Array> y, ffi::Result<Bytes> workspace, int64_t activation,
@@ -91,21 +94,25 @@ ffi::Error norm(Array x, Array scale, Array bias, ffi::Result<Array> y, float ep
   return ffi::Error::Success();
 }
 
-ffi::Error attention(Array qkv, Array cos, Array sin, Indices slots, Indices layer, Array old_keys,
+ffi::Error attention(Array qkv, Array cos, Array sin, Indices slots, Indices rows, Indices layer, Array old_keys,
                      Array old_values, ffi::Result<Array> out, ffi::Result<Array> keys,
                      ffi::Result<Array> values, ffi::Result<Bytes> workspace, int64_t tiles) {
-  const int64_t layers = axis(*keys, 5), batch = axis(*keys, 4), capacity = axis(*keys, 3);
+  const int64_t layers = axis(*keys, 5), cache_rows = axis(*keys, 4), capacity = axis(*keys, 3);
   const int64_t kv_heads = axis(*keys, 2), dim = axis(*keys, 1);
-  const int64_t time = axis(*out, 3), heads = axis(*out, 2);
+  const int64_t batch = axis(*out, 4), time = axis(*out, 3), heads = axis(*out, 2);
   NNJAX_REQUIRE(dim > 0 && dim <= kLargestHead);
   NNJAX_REQUIRE(time > 0 && heads > 0 && kv_heads > 0 && heads % kv_heads == 0);
-  NNJAX_REQUIRE(shaped(*keys, {layers, batch, capacity, kv_heads, dim}));
-  NNJAX_REQUIRE(shaped(*values, {layers, batch, capacity, kv_heads, dim}));
+  NNJAX_REQUIRE(shaped(*keys, {layers, cache_rows, capacity, kv_heads, dim}));
+  NNJAX_REQUIRE(shaped(*values, {layers, cache_rows, capacity, kv_heads, dim}));
   NNJAX_REQUIRE(old_keys.typed_data() == keys->typed_data());
   NNJAX_REQUIRE(old_values.typed_data() == values->typed_data());
   NNJAX_REQUIRE(shaped(qkv, {batch, time, heads + 2 * kv_heads, dim}));
   NNJAX_REQUIRE(shaped(*out, {batch, time, heads, dim}));
   NNJAX_REQUIRE(shaped(slots, {batch, time}));
+  NNJAX_REQUIRE(size(rows) ? shaped(rows, {batch}) : batch == cache_rows);
+  for (int64_t n = 0; n < size(rows); ++n) {
+    NNJAX_REQUIRE(rows.typed_data()[n] >= 0 && rows.typed_data()[n] < cache_rows);
+  }
   NNJAX_REQUIRE(!size(cos) || (dim % 2 == 0 && shaped(cos, {batch, time, dim / 2})));
   NNJAX_REQUIRE(size(sin) == size(cos));
   NNJAX_REQUIRE(size(layer) == 1 && *layer.typed_data() >= 0 && *layer.typed_data() < layers);
@@ -113,9 +120,9 @@ ffi::Error attention(Array qkv, Array cos, Array sin, Indices slots, Indices lay
                 size(*workspace) >= Attention::workspace_bytes(batch, heads, dim, capacity));
   NNJAX_REQUIRE(tiles >= 1 && tiles <= kMostTiles);
 
-  const int64_t start = *layer.typed_data() * batch * capacity * kv_heads * dim;
+  const int64_t start = *layer.typed_data() * cache_rows * capacity * kv_heads * dim;
   Attention{batch, time, heads, kv_heads, dim, capacity, qkv.typed_data(), if_given(cos),
-            if_given(sin), slots.typed_data(), keys->typed_data() + start,
+            if_given(sin), slots.typed_data(), if_given(rows), keys->typed_data() + start,
             values->typed_data() + start, out->typed_data(),
             static_cast<float*>(workspace->untyped_data())}
       .run(tiles);
@@ -143,7 +150,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_norm, norm,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_attention, attention,
                               ffi::Ffi::Bind()
                                   .Arg<Array>().Arg<Array>().Arg<Array>()
-                                  .Arg<Indices>().Arg<Indices>().Arg<Array>().Arg<Array>()
+                                  .Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Array>().Arg<Array>()
                                   .Ret<Array>().Ret<Array>().Ret<Array>().Ret<Bytes>()
                                   .Attr<int64_t>("tiles"));
 

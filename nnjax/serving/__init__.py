@@ -1,0 +1,1 @@
+"""The HTTP server behind `nnjax serve`. Its routes are public, and its Python names are not."""
