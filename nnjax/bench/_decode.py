@@ -107,7 +107,7 @@ def _race(
         row.spread = rate * timing.spread / timing.median
         row.speedup = timing.median / timings[me].median
         if name == me:
-            row.compile_seconds = first[me] - timing.median
+            row.compile_seconds = first[me]
         elif (same := shared_start(drawn[name], drawn[me])) < count:
             row.note = f"its tokens differ after {same}"
         if probe and field[name].weight_bytes:

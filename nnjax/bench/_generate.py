@@ -25,7 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT, _TOKENS = "Once upon a time", 64
 _TINY = Decoder.gpt2(vocab=96, width=64, depth=4, heads=4, context=64)
 _STATUS = Path("/proc/self/status")
-_SCORED_CHARACTERS, _SCORED_TOKENS = 30_000, 1024  # in all, and at a time
+_PASSAGES, _PASSAGE_CHARACTERS = 32, 3000
 
 
 def run(
@@ -80,12 +80,12 @@ def _tiny(backend: Backend) -> Iterator[Row]:
 def _perplexity(
     source: str, backend: Backend, threads: int, widths: Sequence[str], text: str
 ) -> Iterator[Row]:
-    """Of the text's start, in passages that are scored apart. float32 is the standard."""
+    """Of passages from all through the text, scored apart. float32 is the standard."""
     losses: dict[str, float] = {}
+    starts = range(0, len(text), max(-(-len(text) // _PASSAGES), _PASSAGE_CHARACTERS))
+    passages = [text[start : start + _PASSAGE_CHARACTERS] for start in starts]
     for width in dict.fromkeys(("f32", *widths)):
         session = TextSession(source, backend, width, tiles=threads)
-        ids = session.tokenizer.encode(text[:_SCORED_CHARACTERS])
-        passages = [ids[n : n + _SCORED_TOKENS] for n in range(0, len(ids), _SCORED_TOKENS)]
         scores = np.concatenate([session.log_probabilities(each) for each in passages])
         losses[width] = loss = -float(scores.mean(dtype=np.float64))
         note = f"{np.expm1(loss - losses['f32']):+.2%} of f32, over {len(scores):,} tokens"

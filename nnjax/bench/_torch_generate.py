@@ -1,5 +1,7 @@
 """Generation in transformers, by direct calls of the model, which spare it `generate`'s checks."""
 
+import inspect
+
 import torch
 import transformers
 
@@ -14,6 +16,8 @@ class Peer:
         transformers.logging.disable_progress_bar()
         load = transformers.AutoModelForCausalLM.from_pretrained
         self._model, self._cache = load(source, dtype=DTYPES[width]).to(device), None
+        renamed = "cache" in inspect.signature(self._model.forward).parameters
+        self._keyword = "cache" if renamed else "past_key_values"
 
     @torch.inference_mode()
     def next_token(self, kept: int, ids: list[int]) -> int:
@@ -22,6 +26,6 @@ class Peer:
         if cache is not None and (extra := cache.get_seq_length() - kept):
             cache.crop(-extra)
         tokens = torch.tensor([ids], device=self._model.device)
-        result = self._model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        self._cache = result.past_key_values
+        result = self._model(tokens, use_cache=True, logits_to_keep=1, **{self._keyword: cache})
+        self._cache = getattr(result, self._keyword)
         return int(result.logits[0, -1].argmax())

@@ -22,6 +22,7 @@ from nnjax.decoding._sampling import Sampling
 from nnjax.errors import InputError, NonFiniteError
 from nnjax.layers import KVCache
 from nnjax.models import Decoder
+from nnjax.ops._choice import native_tiles
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
 
@@ -34,6 +35,11 @@ _TINY = 1_000_000  # parameters
 _FEWER_KERNELS = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
+}
+# Beside the native kernels' threads, XLA's own only compete for the cores.
+_ONE_THREAD: dict[str, Any] = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_experimental_ynn_fusion_type": "",
 }
 
 
@@ -52,9 +58,9 @@ def compiler_options(model: Decoder, params: Params, backend: Backend) -> dict[s
     """For the programs that run a model on these weights."""
     if backend.name != "cpu" or jax.__version_info__ < (0, 10):
         return {}
-    if sum(leaf.size for leaf in jax.tree.leaves(params)) <= _TINY:
-        return _FEWER_KERNELS
-    return {}
+    tiny = sum(leaf.size for leaf in jax.tree.leaves(params)) <= _TINY
+    options = _FEWER_KERNELS if tiny else {}
+    return _ONE_THREAD | options if native_tiles(model.implementation) else options
 
 
 @cache
@@ -63,7 +69,12 @@ def _compiled(donate: bool, **options: Any) -> SimpleNamespace:
         start=jax.jit(_programs.start),
         resize=jax.jit(_programs.resize, static_argnums=(0, 1, 2), keep_unused=True),
         widen=jax.jit(_programs.widen, static_argnums=0),
-        catch_up=jax.jit(_programs.catch_up, static_argnums=(0, 1), donate_argnums=(5,) * donate),
+        catch_up=jax.jit(
+            _programs.catch_up,
+            static_argnums=(0, 1),
+            donate_argnums=(5,) * donate,
+            compiler_options=options,
+        ),
         advance=jax.jit(
             _programs.advance,
             static_argnums=0,

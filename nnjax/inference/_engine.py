@@ -11,10 +11,11 @@ from nnjax._checks import check_choice, check_int
 from nnjax._tree import parameter_shapes
 from nnjax.errors import BackendError
 from nnjax.native._library import LARGEST_HEAD, MOST_TILES, library
-from nnjax.ops._packed import WIDTHS, pack
+from nnjax.ops._packed import GROUP, WIDTHS, pack
 from nnjax.runtime import Backend, Boundary
 
 _WORTH_A_BUILD = 1_000_000  # parameters
+_STANDS_OUT = 4  # times the median
 _LARGEST_BLOCK = 1 << 27  # bytes
 _LINE = 64
 
@@ -40,6 +41,7 @@ class Engine:
         size = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(model)))
         self.model, self.name, self.reason = model, "xla", "named"
         self._weights, self._panel = options.weights, None
+        self._outliers: np.ndarray | None = None
         self._memory = _Arena(size * 4) if backend.name == "cpu" else None
         if options.implementation == "xla":
             return
@@ -56,17 +58,32 @@ class Engine:
             self.name, self.reason = "native", library().form
             self.model = replace(model, implementation=f"native:{options.tiles}")
 
+    def mind(self, gains: np.ndarray) -> None:
+        """Look at the scale of a decoder's last norm, for features that dwarf the others.
+
+        GPT-2 has some, and in plain int8 loses 5% of its perplexity. Nearly all of that comes from
+        those inputs of the head, which are then repeated, and from qkv, which then stays in bf16.
+        """
+        sizes = np.abs(np.asarray(gains, np.float32))
+        if len(sizes) > GROUP and sizes.max() > _STANDS_OUT * np.median(sizes):
+            self._outliers = np.argsort(sizes)[-GROUP:].astype(np.int32)
+
     def put(self, boundary: Boundary, name: str, leaf: Any) -> Any:
         """A leaf of the parameters on the backend, safe from the caller's later donations."""
-        is_table = name == "tokens/embedding"  # packed as a head, which it may also be
-        if not (is_table or name.endswith("kernel")) or (
-            self._weights == "f32" and not self._panel
-        ):
+        is_table, width, repeated = name == "tokens/embedding", self._weights, None
+        if not (is_table or name.endswith("kernel")) or (width == "f32" and not self._panel):
             return put_float32(boundary, leaf)
-        if isinstance(leaf, jax.Array):
-            leaf = boundary._read(leaf)
-        matrix, empty = np.asarray(leaf), self._memory.empty if self._memory else np.empty
-        packed = pack(matrix.T if is_table else matrix, self._weights, self._panel, empty)
+        if self._outliers is not None and width != "f32":
+            width = "bf16" if name.endswith("qkv/kernel") else width
+            repeated = self._outliers if is_table or name == "head/kernel" else None
+        matrix, empty = (
+            np.asarray(boundary._read(leaf)),
+            self._memory.empty if self._memory else np.empty,
+        )
+        # A table is packed as a head, which it may also be.
+        packed = pack(
+            matrix.T if is_table else matrix, width, self._panel, repeated=repeated, empty=empty
+        )
         return jax.tree.map(boundary._give, packed.T if is_table else packed)
 
 

@@ -13,6 +13,7 @@ from nnjax.errors import InputError
 from nnjax.formats._load import is_checkpoint, open_source
 from nnjax.formats._source import Reader
 from nnjax.inference._engine import Engine, put_float32
+from nnjax.models import Decoder
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
 
@@ -67,6 +68,8 @@ def upload(
     """The weights as the engine wants them. For `stacked`, see `Decoder.init_cache`."""
     shapes, layers = parameter_shapes(opened.model), range(opened.model.depth)
     with runtime.batch(backend, counts=counts) as boundary:
+        if isinstance(opened.model, Decoder):
+            engine.mind(boundary._read(opened.read("final_norm/scale", None)))
 
         def put(name: str, layer: int | None) -> Any:
             return engine.put(boundary, name, opened.read(name, layer))

@@ -63,7 +63,7 @@ def native(
     """All of `linear` in one CPU kernel, which also knows `gelu` and `gelu_tanh`."""
     if not isinstance(kernel, Packed) or kernel.transposed or x.shape[-1] != kernel.inputs:
         raise BackendError("The native product needs the weights that a session packed. Use auto.")
-    arrays = x, kernel.values, kernel.scales, bias, gate
+    arrays = kernel.spread(x), kernel.values, kernel.scales, bias, gate
     return library().linear(*arrays, outputs=kernel.outputs, activation=activation, tiles=tiles)
 
 

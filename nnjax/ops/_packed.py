@@ -20,10 +20,14 @@ class Packed:
 
     Inputs are padded to whole groups, and outputs to whole panels. A bfloat16 is kept as its bits,
     because XLA on a CPU widens a whole bfloat16 array to read any part of it.
+
+    The inputs in `repeated` come again as one more group, whose weights are what rounding took from
+    theirs. That doubles their precision.
     """
 
     values: Any  # [panels, inputs / step, panel, step], in float32, bfloat16 or int8
     scales: Any  # for int8, [panels, inputs / GROUP, panel] in bfloat16; else None
+    repeated: Any  # [GROUP] or None
     inputs: int = field(metadata={"static": True})
     outputs: int = field(metadata={"static": True})
     transposed: bool = field(default=False, metadata={"static": True})
@@ -43,7 +47,10 @@ class Packed:
         grouped = _widen(self.values).transpose(1, 3, 0, 2).reshape(-1, GROUP, panels * panel)
         if self.scales is not None:
             grouped *= _widen(self.scales).swapaxes(0, 1).reshape(-1, 1, panels * panel)
-        matrix = grouped.reshape(-1, panels * panel)[: self.inputs, : self.outputs]
+        matrix = grouped.reshape(-1, panels * panel)[: self.inputs]
+        if self.repeated is not None:
+            matrix = matrix.at[self.repeated].add(grouped[-1])
+        matrix = matrix[:, : self.outputs]
         return matrix.T if self.transposed else matrix
 
     def columns(self, ids: jax.Array) -> jax.Array:
@@ -53,19 +60,30 @@ class Packed:
         if self.scales is not None:
             grouped *= _widen(self.scales[panel, :, lane])[..., None]
         found = grouped.reshape(*ids.shape, -1)[..., : self.inputs]
+        if self.repeated is not None:
+            found = found.at[..., self.repeated].add(grouped[..., -1, :])
         return jnp.where(ids[..., None] < self.outputs, found, jnp.nan)
+
+    def spread(self, x: jax.Array) -> jax.Array:
+        """Rows [..., inputs] with a feature for each input that is stored."""
+        if self.repeated is None:
+            return x
+        padding = jnp.zeros((*x.shape[:-1], -self.inputs % GROUP), x.dtype)
+        return jnp.concatenate([x, padding, x[..., self.repeated]], axis=-1)
 
 
 def pack(
-    matrix: np.ndarray, width: str, panel: int | None = None, empty: Callable[..., Any] = np.empty
+    matrix: np.ndarray,
+    width: str,
+    panel: int | None = None,
+    *,
+    repeated: np.ndarray | None = None,
+    empty: Callable[..., Any] = np.empty,
 ) -> Packed:
-    """Pack [inputs, outputs] on the host, for a native kernel with this `panel` or else for XLA.
-
-    int8 maps the largest magnitude of each output's group of inputs to 127.
-    """
+    """Pack [inputs, outputs] on the host, for a native kernel with this `panel` or else for XLA."""
     (inputs, outputs), step = matrix.shape, 2 if panel and width != "f32" else 1
     panel = panel or outputs
-    panels, groups = -(-outputs // panel), -(-inputs // GROUP)
+    panels, groups = -(-outputs // panel), -(-inputs // GROUP) + (repeated is not None)
     dtype = {"f32": np.float32, "bf16": np.uint16, "int8": np.int8}[width]
     values = empty((panels, groups * GROUP // step, panel, step), dtype)
     scales = empty((panels, groups, panel), np.uint16) if width == "int8" else None
@@ -76,23 +94,30 @@ def pack(
         part = np.zeros((groups * GROUP, len(values[these]) * panel), np.float32)
         real = matrix[:, first * panel : (first + count) * panel]
         part[:inputs, : real.shape[1]] = real
+        if repeated is not None:
+            kept, steps = _round(part, width)
+            part[-GROUP:] = part[repeated] - kept[repeated] * steps[repeated // GROUP].astype("f4")
+        kept, steps = _round(part, width)
         if scales is not None:
-            part, bits = _quantize(part.reshape(groups, GROUP, -1))
-            scales[these] = bits.reshape(groups, -1, panel).swapaxes(0, 1)
-        elif width == "bf16":
-            part = part.astype(jnp.bfloat16).view(np.uint16)
-        part = part.reshape(groups * GROUP // step, step, -1, panel)
+            scales[these] = steps.view(np.uint16).reshape(groups, -1, panel).swapaxes(0, 1)
+        kept = kept.view(dtype).reshape(groups * GROUP // step, step, -1, panel)
         for n in range(step):
-            values[these, ..., n] = part[:, n].swapaxes(0, 1)
-    return Packed(values, scales, inputs, outputs)
+            values[these, ..., n] = kept[:, n].swapaxes(0, 1)
+    return Packed(values, scales, repeated, inputs, outputs)
 
 
-def _quantize(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Integers, and the bits of their scales. A weight that is not finite spoils its scale."""
-    exact = np.maximum(np.abs(groups).max(axis=1, keepdims=True) / 127, np.float32(1e-30))
-    with np.errstate(invalid="ignore"):
+def _round(part: np.ndarray, width: str) -> tuple[np.ndarray, np.ndarray]:
+    """The stored numbers, and each group's scale. int8 maps a group's largest magnitude to 127."""
+    groups = part.reshape(-1, GROUP, part.shape[1])
+    if width != "int8":
+        return part.astype(np.float32 if width == "f32" else jnp.bfloat16), np.ones(
+            (len(groups), 1)
+        )
+    exact = np.maximum(np.abs(groups).max(axis=1) / 127, np.float32(1e-30))
+    with np.errstate(invalid="ignore"):  # a weight that is not finite spoils its scale
         scales = (exact * np.float32(1 + 2**-8)).astype(jnp.bfloat16)  # never rounded down
-        return np.rint(groups / scales.astype(np.float32)).astype(np.int8), scales.view(np.uint16)
+        whole = np.rint(groups / scales.astype(np.float32)[:, None]).astype(np.int8)
+    return whole.reshape(part.shape), scales
 
 
 def _widen(stored: jax.Array) -> jax.Array:

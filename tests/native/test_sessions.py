@@ -145,6 +145,15 @@ def test_packing_loses_at_most_half_a_step_and_a_table_reads_its_rows(width, err
     assert np.isnan(rows[2:]).all()
 
 
+@pytest.mark.parametrize("width", ["bf16", "int8"])
+def test_repeated_inputs_get_twice_the_bits(width):
+    matrix = normal(130, 50)
+    packed = jax.device_put(pack(matrix, width, 8, repeated=np.arange(129, 65, -1)))
+    errors = np.abs(packed.unpack() - matrix).max(axis=1)
+    assert errors[-64:].max() < 1e-4 < errors[:-64].min()
+    assert_close(nnjax.ops.embed(packed.T, [49, 0]), packed.unpack().T[np.array([49, 0])], 1e-6)
+
+
 def test_auto_builds_for_a_large_model_only(kernels):
     for sizes, expected in (((3, 2), "xla"), ((1000, 1000), "native")):
         model = MLP(sizes)
@@ -165,3 +174,20 @@ def test_native_is_refused_for_a_model_that_it_does_not_fit(changes):
     model = replace(LLAMA, **changes)
     with pytest.raises(BackendError, match="Use auto"):
         TextSession((model, random_params(model), TOKENIZER), "cpu", implementation="native")
+
+
+@pytest.mark.parametrize("implementation", ["native", "xla"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_int8_is_not_thrown_by_a_few_huge_inputs_to_the_head(opened, implementation, tied):
+    model = replace(GPT2, width=100, depth=1, tied_head=tied)
+    params, ids = jax.tree.map(lambda x: x / 20, random_params(model)), random_tokens(12).tolist()
+    params["final_norm"]["scale"][[3, 99]] = 300
+    for branch in (params["blocks"]["attention"]["out"], params["blocks"]["feed_forward"]["down"]):
+        branch["kernel"] *= 0
+    # The head's input is the same, whatever the table's rounding.
+    params["final_norm"]["bias"][[3, 99]], params["positions"]["embedding"][:, 0] = 300, 1e6
+    scores = jax.nn.log_softmax(jax.jit(model.apply)(params, np.array([ids]))[0])
+    session = opened(model, params, "int8", implementation)
+    assert session._generator.params["blocks"][0]["attention"]["qkv"]["kernel"].scales is None
+    found = session.log_probabilities(ids)
+    np.testing.assert_allclose(found, scores[np.arange(11), np.array(ids[1:])], atol=3e-3)

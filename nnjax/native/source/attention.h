@@ -75,9 +75,9 @@ struct Attention {
   }
 
   // One token a row. Each block of keys gives each head a part: its best score, the sum of the
-  // exponentials, their weighted values, and room for the scores. `join` then rescales the parts.
+  // exponentials, and their weighted values. `join` then rescales the parts.
 
-  static int64_t part_size(int64_t dim) { return kLanes + ceil_div(dim, kLanes) * kLanes + kKeys; }
+  static int64_t part_size(int64_t dim) { return kLanes + ceil_div(dim, kLanes) * kLanes; }
 
   float* part(int64_t row, int64_t block, int64_t head) const {
     return workspace + ((row * ceil_div(capacity, kKeys) + block) * heads + head) * part_size(dim);
@@ -85,44 +85,60 @@ struct Attention {
 
   void attend_block(int64_t row, int64_t block) const {
     const int64_t count = std::min<int64_t>(kKeys, seen(row) - block * kKeys);
-    const int64_t stride = kv_heads * dim, size = part_size(dim), start = place(row, block * kKeys);
     const int64_t share = heads / kv_heads;
+    for (int64_t head = 0; count > 0 && head < heads;) {
+      with_constant<4>(share - head % share, [&](auto together) {
+        attend_heads<together>(row, block, head, count);
+        head += together;
+      });
+    }
+  }
+
+  // These heads share their keys and values, which are loaded once for all.
+  template <int Heads>
+  __attribute__((noinline)) void attend_heads(int64_t row, int64_t block, int64_t head,
+                                              int64_t count) const {
+    const int64_t stride = kv_heads * dim, at = place(row, block * kKeys, head);
+    const float* const q = out + (row * heads + head) * dim;
     const float scale = 1 / std::sqrt(float(dim));
-    float* const parts = part(row, block, 0);
+    // Each head in turn fetches a share of the next block, in the order of memory.
+    const uintptr_t next = 4 * (place(row, (block + 1) * kKeys) + head / (heads / kv_heads) * kKeys * dim);
+    float scores[Heads][kKeys];
 
     for (int64_t key = 0; key < count; ++key) {
-      const float *k = keys + start + key * stride, *q = out + row * heads * dim;
-      for (int64_t n = 0; n < stride; n += 16) __builtin_prefetch(values + (k - keys) + n, 0, 2);
-      float* score = parts + size - kKeys + key;
-      for (int64_t group = 0; group < kv_heads; ++group, k += dim) {
-        for (int64_t member = 0; member < share; ++member, q += dim, score += size) {
-          Floats sum = {};
-          for (int64_t n = 0; n < dim; n += kLanes) sum += load(q + n, dim - n) * load(k + n, dim - n);
-          *score = total(sum) * scale;
-        }
+      Floats sums[Heads] = {};
+      for (int64_t n = 0; n < dim; n += kLanes) {
+        prefetch(reinterpret_cast<uintptr_t>(keys) + next + 4 * (key * dim + n));
+        const Floats k = load(keys + at + key * stride + n, dim - n);
+        NNJAX_UNROLL
+        for (int h = 0; h < Heads; ++h) sums[h] += load(q + h * dim + n, dim - n) * k;
       }
+      NNJAX_UNROLL
+      for (int h = 0; h < Heads; ++h) scores[h][key] = total(sums[h]) * scale;
     }
-    for (int64_t head = 0; count > 0 && head < heads; ++head) {
-      float *own = parts + head * size, *scores = own + size - kKeys;
-      std::fill(scores + count, scores + kKeys, -INFINITY);
+    for (int h = 0; h < Heads; ++h) {
+      float* own = part(row, block, head + h);
+      std::fill(scores[h] + count, scores[h] + kKeys, -INFINITY);
       Floats top = all(-INFINITY), sum = {};
-      for (int n = 0; n < kKeys; n += kLanes) top = larger(load(scores + n), top);
+      for (int n = 0; n < kKeys; n += kLanes) top = larger(load(scores[h] + n), top);
       own[0] = largest(top);
       for (int n = 0; n < kKeys; n += kLanes) {
-        Floats weights = exp(load(scores + n) - own[0]);
-        store(scores + n, weights);
+        const Floats weights = exp(load(scores[h] + n) - own[0]);
+        store(scores[h] + n, weights);
         sum += weights;
       }
       own[1] = total(sum);
-      const float* v = values + place(row, block * kKeys, head);
-      for (int64_t n = 0; n < dim; n += kLanes) {
-        Floats even = {}, odd = {};  // two sums, so that neither waits for the other
-        for (int64_t key = 0; key < count; ++key) {
-          even += load(v + key * stride + n, dim - n) * scores[key];
-          std::swap(even, odd);
-        }
-        store(own + kLanes + n, even + odd);
+    }
+    for (int64_t n = 0; n < dim; n += kLanes) {
+      Floats sums[Heads] = {};
+      for (int64_t key = 0; key < count; ++key) {
+        prefetch(reinterpret_cast<uintptr_t>(values) + next + 4 * (n * kKeys + key * kLanes));
+        const Floats v = load(values + at + key * stride + n, dim - n);
+        NNJAX_UNROLL
+        for (int h = 0; h < Heads; ++h) sums[h] += v * scores[h][key];
       }
+      NNJAX_UNROLL
+      for (int h = 0; h < Heads; ++h) store(part(row, block, head + h) + kLanes + n, sums[h]);
     }
   }
 

@@ -91,9 +91,7 @@ struct Linear {
     for (int64_t group = 0; group < groups; ++group, ++in) {
       typename Width::Sum sums[Rows][2] = {};
       for (int k = 0; k < kGroup; k += Width::kStep, w += 2 * kVector, ahead.address += stride) {
-        for (int line = 0; line < kBytes; line += 64) {
-          __builtin_prefetch(reinterpret_cast<void*>(ahead.address + line), 0, 2);
-        }
+        for (int line = 0; line < kBytes; line += 64) prefetch(ahead.address + line);
         NNJAX_UNROLL
         for (int r = 0; r < Rows; ++r) {
           sums[r][0] = Width::add(sums[r][0], w, &in->x[r][k]);

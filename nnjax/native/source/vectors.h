@@ -33,6 +33,11 @@ typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Into the second-level cache. An address need not be valid, so it is a number and not a pointer.
+NNJAX_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
+}
+
 template <class V = Floats>
 NNJAX_INLINE V load(const void* from) {
   V v;
@@ -45,19 +50,6 @@ NNJAX_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
-// As many floats as are `left` in a row, up to a vector's worth. The other lanes read as 0.
-NNJAX_INLINE Floats load(const float* from, int64_t left) {
-  if (left >= kLanes) return load(from);
-  Floats v = {};
-  if (left > 0) std::memcpy(&v, from, left * sizeof(float));
-  return v;
-}
-
-NNJAX_INLINE void store(float* to, Floats v, int64_t left) {
-  if (left >= kLanes) return store(to, v);
-  for (int lane = 0; lane < left; ++lane) to[lane] = v[lane];
-}
-
 NNJAX_INLINE Floats all(float x) { return x - Floats{}; }
 NNJAX_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 NNJAX_INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
@@ -66,6 +58,23 @@ NNJAX_INLINE Ints lane_numbers() {
   Ints numbers;
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
   return numbers;
+}
+
+// As many floats as are `left` in a row, at least one and up to a vector's worth. The rest are 0.
+NNJAX_INLINE Floats load(const float* from, int64_t left) {
+  if (__builtin_expect(left >= kLanes, true)) return load(from);
+#if defined(__AVX512BW__)
+  return _mm512_maskz_loadu_ps((1 << left) - 1, from);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < int32_t(left)));
+#else
+  return Floats{from[0], left > 1 ? from[1] : 0, left > 2 ? from[2] : 0, 0};
+#endif
+}
+
+NNJAX_INLINE void store(float* to, Floats v, int64_t left) {
+  if (__builtin_expect(left >= kLanes, true)) return store(to, v);
+  for (int lane = 0; lane < left; ++lane) to[lane] = v[lane];
 }
 
 // Combines all lanes, by halves.
