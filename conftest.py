@@ -1,12 +1,14 @@
 """Settings for the tests and the docstring examples."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["nnjax.testing"]
+collect_ignore = [] if find_spec("fastapi") else ["nnjax/serving"]
 
 # Test workers and the commands that they start share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -21,6 +21,13 @@ def test_greedy_text_is_the_oracles_also_past_the_context(backend, cli):
         assert cli.json(*GENERATE, *options)["text"] == TOKENIZER.decode(ids)
 
 
+def test_the_width_of_the_weights_reaches_the_session(cli):
+    flags = ("--prompt", "a bad", "--max-tokens", 5, "--weights")
+    exact, narrow = (cli.json(*GENERATE, *flags, width) for width in ("f32", "bf16"))
+    assert narrow["telemetry"]["upload_bytes"] < exact["telemetry"]["upload_bytes"]
+    assert "weights must be" in cli.error(*GENERATE, *flags, "int4")
+
+
 def test_a_sample_is_fresh_unless_its_seed_is_given(cli):
     first, second = cli.json(*GENERATE), cli.json(*GENERATE)
     assert first["text"] != second["text"]

@@ -33,7 +33,8 @@ def test_a_working_backend_passes(backend):
 
 
 def test_the_page_for_people():
-    page = run_nnjax("doctor", "--backend", "cpu").stdout
+    page = run_nnjax("doctor", "--backend", "cpu", env={"CXX": "no-such-compiler"}).stdout
+    assert "CPU: off; the C++ compiler no-such-compiler was not found" in page
     assert all(part in page for part in ("cpu    available", "attention", "self-test", "make test"))
 
 
