@@ -14,7 +14,9 @@ from nnjax.cli import _cores
         (64, 1, "", 16),
     ],
 )
-def test_a_tile_for_each_core_that_may_be_used(tmp_path, monkeypatch, threads, a_core, quota, tiles):
+def test_a_tile_for_each_core_that_may_be_used(
+    tmp_path, monkeypatch, threads, a_core, quota, tiles
+):
     for n in range(threads):
         (folder := tmp_path / f"cpu{n}/topology").mkdir(parents=True)
         (folder / "thread_siblings_list").write_text(str(n // a_core))

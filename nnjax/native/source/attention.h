@@ -47,7 +47,8 @@ struct Attention {
   }
 
   int64_t place(int64_t row, int64_t slot, int64_t head = 0) const {
-    return (((rows ? rows[row] : row) * capacity + slot) * kv_heads + head / (heads / kv_heads)) * dim;
+    const int64_t token = (rows ? rows[row] : row) * capacity + slot;
+    return (token * kv_heads + head / (heads / kv_heads)) * dim;
   }
 
   void prepare(int64_t token) const {
@@ -102,7 +103,8 @@ struct Attention {
     const float* const q = out + (row * heads + head) * dim;
     const float scale = 1 / std::sqrt(float(dim));
     // Each head in turn fetches a share of the next block, in the order of memory.
-    const uintptr_t next = 4 * (place(row, (block + 1) * kKeys) + head / (heads / kv_heads) * kKeys * dim);
+    const int64_t share = head / (heads / kv_heads) * kKeys * dim;
+    const uintptr_t next = 4 * (place(row, (block + 1) * kKeys) + share);
     float scores[Heads][kKeys];
 
     for (int64_t key = 0; key < count; ++key) {
@@ -199,7 +201,9 @@ struct Attention {
     for (int n = 0; n < count; ++n) {
       limits[n / kLanes][n % kLanes] = seen(row * time + first + n);
       longest = std::max(longest, seen(row * time + first + n));
-      for (int d = 0; d < dim; ++d) queries[d][n / kLanes][n % kLanes] = io[n * heads * dim + d] * scale;
+      for (int d = 0; d < dim; ++d) {
+        queries[d][n / kLanes][n % kLanes] = io[n * heads * dim + d] * scale;
+      }
     }
 
     for (int64_t start = 0; start < longest; start += kKeys) {
@@ -213,7 +217,9 @@ struct Attention {
           score = int32_t(start + key) < limits[half] ? score : all(-INFINITY);
           best = larger(score, best);
         }
-        for (int key = 0; key < block; ++key) added += scores[key][half] = exp(scores[key][half] - best);
+        for (int key = 0; key < block; ++key) {
+          added += scores[key][half] = exp(scores[key][half] - best);
+        }
         const Floats shrink = exp(top[half] - best);
         for (int d = 0; d < dim; ++d) mixed[d][half] *= shrink;
         sum[half] = sum[half] * shrink + added;
@@ -225,7 +231,9 @@ struct Attention {
     for (int n = 0; n < count; ++n) {
       if (!limits[n / kLanes][n % kLanes]) continue;
       const float share = 1 / sum[n / kLanes][n % kLanes];
-      for (int d = 0; d < dim; ++d) io[n * heads * dim + d] = mixed[d][n / kLanes][n % kLanes] * share;
+      for (int d = 0; d < dim; ++d) {
+        io[n * heads * dim + d] = mixed[d][n / kLanes][n % kLanes] * share;
+      }
     }
   }
 };

@@ -94,9 +94,10 @@ ffi::Error norm(Array x, Array scale, Array bias, ffi::Result<Array> y, float ep
   return ffi::Error::Success();
 }
 
-ffi::Error attention(Array qkv, Array cos, Array sin, Indices slots, Indices rows, Indices layer, Array old_keys,
-                     Array old_values, ffi::Result<Array> out, ffi::Result<Array> keys,
-                     ffi::Result<Array> values, ffi::Result<Bytes> workspace, int64_t tiles) {
+ffi::Error attention(Array qkv, Array cos, Array sin, Indices slots, Indices rows, Indices layer,
+                     Array old_keys, Array old_values, ffi::Result<Array> out,
+                     ffi::Result<Array> keys, ffi::Result<Array> values,
+                     ffi::Result<Bytes> workspace, int64_t tiles) {
   const int64_t layers = axis(*keys, 5), cache_rows = axis(*keys, 4), capacity = axis(*keys, 3);
   const int64_t kv_heads = axis(*keys, 2), dim = axis(*keys, 1);
   const int64_t batch = axis(*out, 4), time = axis(*out, 3), heads = axis(*out, 2);
@@ -145,12 +146,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_norm, norm,
                               ffi::Ffi::Bind()
                                   .Arg<Array>().Arg<Array>().Arg<Array>()
                                   .Ret<Array>()
-                                  .Attr<float>("epsilon").Attr<bool>("center").Attr<int64_t>("tiles"));
+                                  .Attr<float>("epsilon").Attr<bool>("center")
+                                  .Attr<int64_t>("tiles"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_attention, attention,
                               ffi::Ffi::Bind()
                                   .Arg<Array>().Arg<Array>().Arg<Array>()
-                                  .Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Array>().Arg<Array>()
+                                  .Arg<Indices>().Arg<Indices>().Arg<Indices>()
+                                  .Arg<Array>().Arg<Array>()
                                   .Ret<Array>().Ret<Array>().Ret<Array>().Ret<Bytes>()
                                   .Attr<int64_t>("tiles"));
 

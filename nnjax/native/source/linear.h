@@ -45,7 +45,8 @@ struct Linear {
     for_each(tiles, blocks, kRows * inputs, [&](int64_t block) {
       encode(first_row(block), first_row(block + 1), encoded + block * groups);
     });
-    for_each(tiles, ceil_div(blocks, kBatch) * panels, size * std::min(blocks, kBatch), [&](int64_t n) {
+    const int64_t batches = ceil_div(blocks, kBatch);
+    for_each(tiles, batches * panels, size * std::min(blocks, kBatch), [&](int64_t n) {
       const int64_t panel = n % panels, first = n / panels * kBatch;
       const int64_t count = std::min(kBatch, blocks - first);
       const auto* w = static_cast<const typename Width::Weight*>(weights) + panel * size;

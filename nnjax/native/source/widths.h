@@ -73,7 +73,8 @@ struct Int8 {
     }
     float scale = largest(top) / 32767;
     for (int n = 0; n < kGroup / kLanes; ++n) {
-      store(to + n * kLanes, __builtin_convertvector((Ints)(x[n] * (1 / scale) + kRounder), Shorts));
+      const Ints rounded = (Ints)(x[n] * (1 / scale) + kRounder);
+      store(to + n * kLanes, __builtin_convertvector(rounded, Shorts));
     }
     return scale + total(poison);
   }
