@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 import nnjax
@@ -22,10 +24,12 @@ def test_greedy_text_is_the_oracles_also_past_the_context(backend, cli):
 
 
 def test_the_width_of_the_weights_reaches_the_session(cli):
-    flags = ("--prompt", "a bad", "--max-tokens", 5, "--weights")
-    exact, narrow = (cli.json(*GENERATE, *flags, width) for width in ("f32", "bf16"))
+    wide = replace(LLAMA, width=64)  # packing pads a narrower one
+    nnjax.save("wide", wide, random_params(wide), tokenizer=TOKENIZER)
+    command = ("generate", "--model", "wide", "--prompt", "a bad", "--max-tokens", 5, "--weights")
+    exact, narrow = (cli.json(*command, width) for width in ("f32", "bf16"))
     assert narrow["telemetry"]["upload_bytes"] < exact["telemetry"]["upload_bytes"]
-    assert "weights must be" in cli.error(*GENERATE, *flags, "int4")
+    assert "weights must be" in cli.error(*command, "int4")
 
 
 def test_a_sample_is_fresh_unless_its_seed_is_given(cli):
