@@ -24,7 +24,7 @@ def test_a_working_backend_passes(backend):
     assert all(check["error"] < 1e-4 for check in report["ops"])
     assert all(check["error"] > 0 for check in report["ops"] if check["op"] != "top_k")
     fast = {name for name in ops.__all__ if "implementation" in getattr(ops, name).__annotations__}
-    assert report["kernels"].keys() == fast
+    assert report["kernels"].keys() == fast - {"search"}  # whose kernel is top_k's
     if jax.__version_info__ < (0, 10):
         assert "needs jax 0.10" in report["telemetry"]["reason"]
     elif backend != "metal":
