@@ -9,10 +9,10 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import jax
-import jaxlib.version
 
 from nnjax._cache import cache_folder
 from nnjax.errors import BackendError
@@ -46,7 +46,7 @@ def build(form: str) -> Path:
     # A library built against other headers can stop JAX's whole CPU backend from starting.
     headers = Path(jax.ffi.include_dir())
     files = sorted([*_SOURCE.iterdir(), *headers.glob("xla/ffi/api/*.h")])
-    system = jaxlib.version.__version__, platform.machine(), platform.libc_ver(), _words("CXX")
+    system = version("jaxlib"), platform.machine(), platform.libc_ver(), _words("CXX")
     key = _digest(repr((system, flags)).encode(), *map(Path.read_bytes, files))
 
     folder = cache_folder() / "native"

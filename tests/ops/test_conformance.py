@@ -60,7 +60,7 @@ def test_every_operation_with_a_choice_has_cases():
     chosen = {
         name for name in ops.__all__ if "implementation" in getattr(ops, name).__annotations__
     }
-    assert {case.op for case in CASES} == chosen
+    assert {case.op for case in CASES} == chosen - {"search"}  # whose choice is top_k's
 
 
 @pytest.mark.parametrize(
