@@ -3,7 +3,6 @@
 import shlex
 import sys
 
-import jaxlib.version
 import pytest
 
 from nnjax import DenseSession
@@ -39,7 +38,7 @@ def test_a_build_is_kept_until_it_is_damaged_or_jaxlib_or_the_flags_change(compi
     assert path.parent.stat().st_mode & 0o077 == 0
     path.write_bytes(whole[:5000])
     assert (_build.build("portable").read_bytes(), runs()) == (whole, 2)
-    monkeypatch.setattr(jaxlib.version, "__version__", "0.0.1")
+    monkeypatch.setattr(_build, "version", lambda _: "0.0.1")
     assert (_build.build("portable") != path, runs()) == (True, 3)
     monkeypatch.setenv("CXXFLAGS", "-g")
     _build.build("portable")
