@@ -110,9 +110,8 @@ def _round(part: np.ndarray, width: str) -> tuple[np.ndarray, np.ndarray]:
     """The stored numbers, and each group's scale. int8 maps a group's largest magnitude to 127."""
     groups = part.reshape(-1, GROUP, part.shape[1])
     if width != "int8":
-        return part.astype(np.float32 if width == "f32" else jnp.bfloat16), np.ones(
-            (len(groups), 1)
-        )
+        stored = part.astype(np.float32 if width == "f32" else jnp.bfloat16)
+        return stored, np.ones((len(groups), 1))
     exact = np.maximum(np.abs(groups).max(axis=1) / 127, np.float32(1e-30))
     with np.errstate(invalid="ignore"):  # a weight that is not finite spoils its scale
         scales = (exact * np.float32(1 + 2**-8)).astype(jnp.bfloat16)  # never rounded down

@@ -24,9 +24,8 @@ class Batcher:
         self.slots, self.room, self._metrics = slots, slots.count + queue, metrics
         self._waiting: deque[Job] = deque()
         self._running: dict[int, Job] = {}  # by slot; the one that was read longest ago is first
-        self._free: dict[int, list[int]] = {
-            slot: [] for slot in range(slots.count)
-        }  # what it holds
+        # Each idle slot, with the tokens that its cache still holds.
+        self._free: dict[int, list[int]] = {slot: [] for slot in range(slots.count)}
         self._outbox: list[tuple[Job, Piece | Exception]] = []
         self._changed, self._closed = threading.Condition(), False
         metrics.waiting.set_function(lambda: len(self._waiting))
