@@ -143,3 +143,6 @@ def pretend(kind):
 needs_kernels = pytest.mark.skipif(
     jax.__version_info__ < (0, 10), reason="The kernels need jax 0.10 or newer"
 )
+needs_triton = pytest.mark.skipif(
+    not (0, 10) <= jax.__version_info__ < (0, 12, 2), reason="Triton needs jax 0.10 to 0.12.1"
+)

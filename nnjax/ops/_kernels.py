@@ -44,6 +44,8 @@ def obstacle(name: str, work: Work, target: Target) -> str | None:
         return f"it needs jax 0.{_OLDEST_JAX[name]} or newer, and this is {jax.__version__}"
     if not interpreted and not target.is_gpu:
         return f"it needs an NVIDIA or AMD GPU, and the device is {target.kind}"
+    if name == "triton" and jax.__version_info__ >= (0, 12, 2):
+        return f"jax {jax.__version__} has no Triton backend; install 'jax<0.12.2' for it"
     if name == "mosaic" and not target.is_hopper:
         return f"it needs a Hopper GPU (H100, H200), and the device is {target.kind}"
     if work.dtype not in dtypes:

@@ -224,12 +224,12 @@ class _Hooks:
         @self.around(pjit, "_pjit_lower")
         def lowers(original: Any, jaxpr: Any, *options: Any, **k: Any) -> Any:
             lowered = original(jaxpr, *options, **k)
-            self.thread.lowering = _Lowering(jaxpr, options)
+            self.thread.lowering = _Lowering(jaxpr, options, k)
             return lowered
 
         def cause(new: _Lowering) -> str:
             # JAX's cache knows the calls from before the hooks; the list, functions since dropped.
-            cached = (_Lowering(key(), options) for key, _, options, _ in lower.cache_keys())
+            cached = (_Lowering(key(), options, k) for key, _, options, k in lower.cache_keys())
             namesakes = (old for old in cached if old.jaxpr is not None and old.name == new.name)
             earlier = [old.signature for old in namesakes if old != new] + compiled_here
             compiled_here.append(new.signature)
@@ -255,10 +255,11 @@ class _Hooks:
                 self.observer.permit("readback", callback, 0)
 
             lowering, self.thread.lowering = self.lowering_of(call.name), None
+            kept = [arguments[i] for i in sorted(call.kept_var_idx)]
             if lowering is not None:  # the flags leave out constants, which come first
-                offered = list(itertools.compress(reversed(arguments), reversed(lowering.donated)))
+                flagged = kept if lowering.pruned else arguments
+                offered = list(itertools.compress(reversed(flagged), reversed(lowering.donated)))
             else:  # compiled ahead of time
-                kept = [arguments[i] for i in sorted(call.kept_var_idx)]
                 offered = [x for i, x in enumerate(kept) if i in program._aliased_arguments]
             donated = {_address(shard) for x in offered for shard in _shards(x)}
 
@@ -315,6 +316,12 @@ class _Lowering(NamedTuple):
 
     jaxpr: Any
     options: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    @property
+    def pruned(self) -> bool:
+        """From jax 0.12.2, `jaxpr` and `options` leave out the arguments that nothing uses."""
+        return "kept_var_idx" in self.keywords
 
     @property
     def donated(self) -> tuple[bool, ...]:
@@ -326,14 +333,20 @@ class _Lowering(NamedTuple):
 
     @property
     def signature(self) -> Signature:
-        info, shardings = self.jaxpr.jaxpr.debug_info, self.options[0]
-        labels = info.safe_arg_names(len(shardings))
+        if self.pruned:
+            avals, info = self.keywords["all_args_info"]
+            kept = sorted(self.keywords["kept_var_idx"])
+        else:
+            avals, info = self.jaxpr.in_avals, self.jaxpr.jaxpr.debug_info
+            kept = list(range(len(avals)))
+        placements = dict(zip(kept, map(_placement, self.options[0]), strict=False))  # refs follow
+        labels = info.safe_arg_names(len(avals))
         arguments = {}
-        for index, (aval, sharding) in enumerate(zip(self.jaxpr.in_avals, shardings, strict=True)):
+        for index, aval in enumerate(avals):
             shape, dtype = getattr(aval, "shape", ()), getattr(aval, "dtype", aval)  # or a token
             if getattr(aval, "weak_type", False):
                 dtype = f"weak {dtype} (a Python number)"
-            argument = Argument(str(list(shape)), str(dtype), _placement(sharding))
+            argument = Argument(str(list(shape)), str(dtype), placements.get(index, "unused"))
             arguments[labels[index] or f"argument {index}"] = argument
         return Signature((self.name, info.func_src_info), arguments)
 

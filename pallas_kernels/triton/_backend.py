@@ -2,6 +2,8 @@
 
 A kernel gets whole arrays and names the tiles that it wants. Triton checks no bounds and its tiles
 are powers of two, so `load` and `store` mask whatever overhangs an array.
+
+jax 0.12.2 removed the backend. There the kernels can only be interpreted, through `_stand_in`.
 """
 
 import functools
@@ -12,10 +14,14 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from pallas_kernels.launch import Launch
 from pallas_kernels.target import current_target
+
+try:
+    from jax.experimental.pallas import triton
+except ImportError:
+    from pallas_kernels.triton import _stand_in as triton  # type: ignore[no-redef]
 
 Ref = Any
 Carry = TypeVar("Carry")

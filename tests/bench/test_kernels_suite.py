@@ -11,7 +11,7 @@ from nnjax.bench._workers import Worker
 from nnjax.bench._workloads import workloads
 from nnjax.ops import _timings
 from nnjax.runtime import Backend
-from tests.helpers import H100, needs_kernels, pretend, run_nnjax
+from tests.helpers import H100, needs_kernels, needs_triton, pretend, run_nnjax
 
 pytestmark = needs_kernels
 
@@ -84,6 +84,7 @@ class ScriptedGpu:
         return {"status": "ok", "work": vars(work), "results": results}
 
 
+@needs_triton
 def test_only_what_passed_every_case_reaches_auto(tmp_path, monkeypatch):
     monkeypatch.setenv("NNJAX_KERNEL_TIMINGS", str(tmp_path / "timings.json"))
     monkeypatch.setattr(_kernels, "Worker", lambda *command: ScriptedGpu())

@@ -10,7 +10,7 @@ import pytest
 
 from nnjax._conformance import CASES, ordinary_cases
 from nnjax.ops._kernels import KERNELS
-from tests.helpers import H100, MI300X, ROOT, needs_kernels, pretend, run_python
+from tests.helpers import H100, MI300X, ROOT, needs_triton, pretend, run_python
 
 needs_plugin = pytest.mark.skipif(
     jax.__version_info__ < (0, 11) or not importlib.util.find_spec("jax_cuda13_plugin"),
@@ -22,7 +22,7 @@ SHARED = {"norm", "norm_backward", "cross_entropy", "cross_entropy_backward", "e
 GELU = {"linear_gelu", "gelu_backward"}
 
 
-@needs_kernels
+@needs_triton
 @pytest.mark.parametrize(("platform", "kind"), [("cuda", H100), ("rocm", MI300X)])
 @pytest.mark.parametrize(
     "case",
@@ -56,6 +56,7 @@ def compile_for_h100(program):
 
 
 @needs_plugin
+@needs_triton
 @pytest.mark.sm90
 @pytest.mark.parametrize(
     ("program", "expected"),

@@ -12,7 +12,16 @@ from nnjax import ops, reference
 from nnjax.errors import BackendError, InputError
 from nnjax.ops import _timings
 from nnjax.ops._timings import Record, Work
-from tests.helpers import GPT2, H100, MI300X, assert_close, needs_kernels, normal, pretend
+from tests.helpers import (
+    GPT2,
+    H100,
+    MI300X,
+    assert_close,
+    needs_kernels,
+    needs_triton,
+    normal,
+    pretend,
+)
 
 pytestmark = needs_kernels
 NORM = Work("rms_norm", "float32", 768, 1024)
@@ -45,10 +54,12 @@ def attention_gets(implementation, kind=H100, dtype="bfloat16", dim=64, keys=256
     return choice.implementation.partition(":")[0]
 
 
+@needs_triton
 def test_auto_takes_no_kernel_on_trust(timings):
     assert (norm_gets(), norm_gets("pallas"), norm_gets(FAST)) == ("xla", SLOW, FAST)
 
 
+@needs_triton
 def test_auto_takes_the_fastest_that_was_timed_on_like_work(timings):
     timings({"xla": 10, SLOW: 9, FAST: 8})
     assert norm_gets() == norm_gets("triton") == norm_gets(shape=(2, 2000, 1000)) == FAST
@@ -67,6 +78,7 @@ def test_auto_ignores_another_jax_a_retired_tiling_and_the_interpreter(timings):
     assert norm_gets() == "xla"
 
 
+@needs_triton
 def test_your_timings_come_before_the_shipped_ones(timings):
     timings({"xla": 10, FAST: 1})
     _timings.user_file().rename(_timings._SHIPPED)
@@ -75,6 +87,7 @@ def test_your_timings_come_before_the_shipped_ones(timings):
     assert norm_gets() == "xla"
 
 
+@needs_triton
 def test_auto_lowers_to_the_kernel_on_a_gpu_and_still_runs_on_the_cpu(timings, monkeypatch):
     timings({"xla": 10, FAST: 1})
     x = normal(1024, 768)
@@ -106,6 +119,17 @@ def test_untimed_attention_goes_to_cudnn_where_that_applies(timings, monkeypatch
 
 
 @pytest.mark.core
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="This jax still has Triton")
+def test_a_jax_without_triton_refuses_it_with_a_remedy_and_keeps_mosaic(timings):
+    timings({"xla": 10, FAST: 1})
+    assert (norm_gets(), attention_gets("pallas")) == ("xla", "mosaic")
+    for name in ("triton", "pallas"):
+        with pytest.raises(BackendError, match=r"no Triton backend; install 'jax<0\.12\.2'"):
+            norm_gets(name)
+
+
+@pytest.mark.core
+@needs_triton
 def test_pallas_is_mosaic_where_that_can_run(timings):
     assert attention_gets("pallas") == ("mosaic" if jax.__version_info__ >= (0, 11) else "triton")
     others = [{"dtype": "float32"}, {"kind": A100}, {"kind": "NVIDIA B200"}, {"kind": MI300X}]
@@ -135,6 +159,7 @@ def test_pallas_is_mosaic_where_that_can_run(timings):
         ),
     ],
 )
+@needs_triton
 def test_a_named_implementation_raises_with_its_reason(call, reason):
     with pytest.raises(BackendError, match=reason):
         call()

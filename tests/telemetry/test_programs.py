@@ -154,15 +154,15 @@ def test_donation_is_observed_and_not_assumed(ahead):
         x = jax.jit(jnp.negative)(jax.device_put(normal(64), cpu))
         held = np.asarray(x) if view else None  # a NumPy view keeps the buffer from being given up
         function = jax.jit(function, donate_argnums=1)
-        function = function.lower(0, x).compile() if ahead else function
+        function = function.lower(0, x, 0).compile() if ahead else function
         with record() as seen:
-            function(0, x)
+            function(0, x, 0)
         del held
         return *seen.programs.values(), seen.allocations - seen.uploads
 
-    assert runs(lambda unused, x: x + 1) == (Runs(1, 1, 1), 0)
-    assert runs(lambda unused, x: x + 1, view=True) == (Runs(1, 1, 0), 1)
-    assert runs(lambda unused, x: x.sum()) == (Runs(1, int(not ahead), 0), 1)
+    assert runs(lambda unused, x, spare: x + 1) == (Runs(1, 1, 1), 0)
+    assert runs(lambda unused, x, spare: x + 1, view=True) == (Runs(1, 1, 0), 1)
+    assert runs(lambda unused, x, spare: x.sum()) == (Runs(1, int(not ahead), 0), 1)
 
 
 def test_live_buffers_count_memory_once_however_many_arrays_share_it():
