@@ -15,7 +15,7 @@ from nnjax.serving import _steps
 from nnjax.serving._steps import FIRST_FLOAT, MOST_BIASES, Row
 
 _IDLE = Row(*[0] * len(Row._fields))._replace(position=-1, repetition_penalty=1)
-_CPU_CHUNK, _GPU_CHUNK = 64, 512  # tokens of a prompt that are read between two steps
+_CPU_CHUNKS, _GPU_CHUNKS = (16, 32, 64), (512,)  # tokens of a prompt read between two steps
 _COMPILERS = 4
 
 
@@ -27,8 +27,9 @@ class Slots:
         self.count, self.capacity, self._params, self._vocab = count, capacity, params, model.vocab
         self._backend, self._counts = session.backend, session.counts
         on_cpu = self._backend.name == "cpu"
-        self.chunk = min(_CPU_CHUNK if on_cpu else _GPU_CHUNK, capacity)
-        # On a CPU an idle row costs time, so a step takes the smallest batch that will do.
+        # On a CPU padding costs time, so a step takes the smallest chunk and batch that will do.
+        chunks = sorted({min(size, capacity) for size in (_CPU_CHUNKS if on_cpu else _GPU_CHUNKS)})
+        self.chunk = chunks[-1]
         sizes = sorted({count, *(1 << n for n in range(count.bit_length()) if on_cpu)})
 
         self._start = jax.jit(partial(_steps.start, model, count, capacity), keep_unused=True)
@@ -41,13 +42,15 @@ class Slots:
             return pool.submit(jitted.lower(*weights, self._state, words).compile, options)
 
         with ThreadPoolExecutor(_COMPILERS) as pool:
-            fields, draw = len(Row._fields), partial(_steps.draw, model)
-            draws = {size: lower(draw, size, fields, weights=(params,)) for size in sizes}
-            read = lower(partial(_steps.read, model), 2 + self.chunk, weights=(params,))
+            draw, read = partial(_steps.draw, model), partial(_steps.read, model)
+            draws = {size: lower(draw, size, len(Row._fields), weights=(params,)) for size in sizes}
+            reads = {size: lower(read, 2 + size, weights=(params,)) for size in chunks}
             admit, wipe = lower(_steps.admit, 1 + 2 * MOST_BIASES + capacity), lower(_steps.wipe)
         self._draws = {size: program.result() for size, program in draws.items()}
-        self._read, self._admit, self._wipe = read.result(), admit.result(), wipe.result()
-        self.read(0, 0, [0])  # the first run of a program is slow too
+        self._reads = {size: program.result() for size, program in reads.items()}
+        self._admit, self._wipe = admit.result(), wipe.result()
+        for size in chunks:  # the first run of a program is slow too
+            self.read(0, 0, [0] * size)
         self.draw([_IDLE])
         self.wipe(0)
 
@@ -69,9 +72,10 @@ class Slots:
 
     def read(self, slot: int, position: int, ids: Sequence[int]) -> None:
         """Cache up to `chunk` ids. It waits, or the whole of a prompt would queue before a step."""
-        words = np.array([slot, position, *ids, *[-1] * (self.chunk - len(ids))], np.int32)
+        size = next(size for size in self._reads if size >= len(ids))
+        words = np.array([slot, position, *ids, *[-1] * (size - len(ids))], np.int32)
         with runtime.batch(self._backend, counts=self._counts) as boundary:
-            self._state = state = self._read(self._params, self._state, boundary.put(words))
+            self._state = state = self._reads[size](self._params, self._state, boundary.put(words))
             boundary.wait(state.keys[-1])
 
     def draw(
