@@ -21,7 +21,7 @@ from nnjax.inference import TextSession
 from nnjax.runtime import Backend
 
 CASES = ("clients", "load")
-_TOKENS, _PROMPT, _CROWD, _ROUNDS = 64, 16, 8, 5
+_TOKENS, _PROMPT, _CROWD, _ROUNDS = 64, 16, 8, 15
 _LOAD_CLIENTS, _LOAD_QUEUE = 32, 20  # with the 8 slots, a little too few for all of them
 _MALFORMED: tuple[Any, ...] = (
     b'{"prompt": "cut sho',
