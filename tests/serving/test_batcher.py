@@ -31,7 +31,7 @@ PARAMS["tokens"]["embedding"][POISON] = np.nan
 def make_slots(implementation):
     backend = "cpu" if implementation == "native" and need_compiler() else "auto"
     source = MODEL, PARAMS, TOKENIZER
-    return Slots(nnjax.TextSession(source, backend, implementation=implementation), 3, 256)
+    return Slots(nnjax.TextSession(source, backend, implementation=implementation), 4, 256)
 
 
 @pytest.fixture(params=["xla", "native"])
@@ -45,7 +45,7 @@ def prompt(length, seed=0):
     return random_tokens(length, vocab=POISON, seed=seed).tolist()
 
 
-def run(batcher, *requests, watch=lambda job, news: None):
+def run(batcher, *requests, watch=lambda job, news: None, penalty=1):
     """Greedy jobs of (prompt, count). Gives each one's ids or error, and the order of the news."""
     inbox, results, order = queue.Queue(), [[] for _ in requests], []
 
@@ -53,7 +53,8 @@ def run(batcher, *requests, watch=lambda job, news: None):
         watch(jobs[n], news)
         inbox.put((n, news, isinstance(news, Exception) or news.reason or jobs[n].cancelled))
 
-    orders = [Order(*each, sampling=Sampling(0), bias={POISON: -1e9}) for each in requests]
+    sampling = Sampling(0, repetition_penalty=penalty)
+    orders = [Order(*each, sampling=sampling, bias={POISON: -1e9}) for each in requests]
     jobs = [Job(each, TOKENIZER, functools.partial(deliver, n)) for n, each in enumerate(orders)]
     batcher.submit(jobs)
     for _ in jobs:
@@ -83,6 +84,25 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(batcher):
     assert order[: order.index(1)].count(0) >= 5  # a token after each of the five chunks
 
 
+def test_the_row_that_fills_a_batch_leaves_its_idle_slot_as_it_was(batcher):
+    slots, job = batcher.slots, Job(Order([3, 4], 1, sampling=Sampling(0)), TOKENIZER, print)
+    for slot in range(4):
+        slots.admit(slot, job.window, {POISON: -1e9})
+        slots.read(slot, 0, [3])
+    job.cached = 1
+    _, together = slots.draw([job.row(slot) for slot in range(3)])
+    _, afterwards = slots.draw([job.row(3)])
+    np.testing.assert_allclose(afterwards[0, 0], together[0, 0], rtol=1e-4)
+
+
+def test_a_job_is_not_penalised_for_the_tokens_of_its_slots_last_job(batcher):
+    batcher.slots.reset()
+    requests = [([token], 6) for token in range(4)]
+    fresh, _ = run(batcher, *requests, penalty=50)
+    run(batcher, *[(list(range(POISON)), 1)] * 4)
+    assert run(batcher, *requests, penalty=50)[0] == fresh
+
+
 def test_a_cancelled_job_leaves_within_a_step(batcher):
     left = []
 
@@ -99,7 +119,7 @@ def test_a_job_that_meets_nan_fails_alone_and_leaves_its_slot_clean(batcher):
     good, bad = (prompt(5), 8), ([*prompt(30), POISON, 1], 8)
     (before, *failures), _ = run(batcher, good, bad, bad)
     assert all(isinstance(failure, NonFiniteError) for failure in failures)
-    assert [before, *run(batcher, good, good, good)[0]] == [expected(*good)] * 4
+    assert [before, *run(batcher, *[good] * 4)[0]] == [expected(*good)] * 5
 
 
 def test_after_a_failed_step_its_jobs_are_told_and_the_next_are_served(batcher, monkeypatch):
