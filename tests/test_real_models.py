@@ -22,13 +22,16 @@ def test_a_decoder(backend, name):
     )
     ids = tokenizer.encode(PROMPT)
     ids = peer.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False)[0].tolist()
-    result = session.complete(PROMPT, max_tokens=64, temperature=0)
+    result = session.complete(PROMPT, max_tokens=64, temperature=0, log_probabilities=True)
     assert session.tokenizer.encode(PROMPT) + result.ids == ids
     assert (len(result.ids), PROMPT + result.text) == (64, tokenizer.decode(ids))
 
-    ours = jax.jit(session.model.apply)(session.params, np.array([ids]))
-    print("largest difference:", gap := np.abs(ours - logits(peer, [ids])).max())
+    loaded, theirs = nnjax.load(name), logits(peer, [ids])
+    ours = jax.jit(loaded.model.apply)(loaded.params, np.array([ids]))
+    print("largest difference:", gap := np.abs(ours - theirs).max())
     assert gap < 2e-3
+    chosen = jax.nn.log_softmax(theirs[0, -65:-1]).max(axis=1)
+    np.testing.assert_allclose(result.log_probabilities, chosen, atol=2e-3)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": "What is the capital of France?"}]
         expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
