@@ -8,6 +8,7 @@ __all__ = [
     "InputError",
     "NnjaxError",
     "NonFiniteError",
+    "OutOfMemoryError",
     "TelemetryError",
     "TransferError",
 ]
@@ -31,6 +32,10 @@ class CheckpointError(NnjaxError, ValueError):
 
 class NonFiniteError(NnjaxError, FloatingPointError):
     """Training reached a NaN or an infinity."""
+
+
+class OutOfMemoryError(NnjaxError, MemoryError):
+    """A training step does not fit in the backend's memory."""
 
 
 class TransferError(NnjaxError, RuntimeError):

@@ -1,6 +1,8 @@
 """Losses: each is a mean over the entries that count, and 0 where none does."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from nnjax import ops
-from nnjax._checks import check_number
+from nnjax._checks import check_int, check_number
 from nnjax._tree import Params
 from nnjax.errors import InputError
 from nnjax.ops._choice import narrow
@@ -100,27 +102,70 @@ def info_nce(similarities: jax.Array, *, temperature: float | jax.Array = 0.05) 
     return (cross_entropy(logits, labels) + cross_entropy(logits.T, labels)) / 2
 
 
-def next_token_loss(model: Any) -> Callable[..., tuple[jax.Array, dict[str, jax.Array]]]:
+def next_token_loss(
+    model: Any, *, chunk: int | None = None
+) -> Callable[..., tuple[jax.Array, dict[str, jax.Array]]]:
     """A `loss_fn(params, batch, key)` that teaches a language model to predict the next token.
 
-    A batch is windows [batch, time + 1] of token ids, or a dict of such `tokens` and a `mask`
-    of the same shape that is True at the tokens to be predicted. The metric `weight` counts
-    them, so accumulated micro-batches add up to the joined batch. The loss uses the model's
+    A batch is windows [batch, time + 1] of token ids, or a dict of such `tokens` and, in the same
+    shape, a `mask` that is True at the tokens to be predicted, `segment_ids` of packed documents,
+    or both. No token is predicted from another document. The metric `weight` counts the predicted
+    tokens, so accumulated micro-batches add up to the joined batch. The loss uses the model's
     `implementation`, if it has one.
+
+    With `chunk`, only that many positions of each row have logits at a time, at the price of
+    computing them twice. The model then needs `features` and `logits`, as a `Decoder` has.
     """
     form = narrow("cross_entropy", getattr(model, "implementation", "auto"))
+    if chunk is not None:
+        check_int("chunk", chunk)
 
     def loss_fn(
         params: Params, batch: Any, key: jax.Array | None = None
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         batch = batch if isinstance(batch, dict) else {"tokens": batch}
         inputs, labels = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
-        mask = batch["mask"][:, 1:] if "mask" in batch else None
-        logits = model.apply(params, inputs, key=key)
-        loss = cross_entropy(logits, labels, mask=mask, implementation=form)
-        return loss, {"weight": jnp.asarray(labels.size) if mask is None else jnp.sum(mask != 0)}
+        mask = batch["mask"][:, 1:] != 0 if "mask" in batch else None
+        options = {"key": key}
+        if (ids := batch.get("segment_ids")) is not None:
+            options["segment_ids"] = ids[:, :-1]
+            mask = (ids[:, 1:] == ids[:, :-1]) & (True if mask is None else mask)
+        if chunk is None:
+            logits = model.apply(params, inputs, **options)
+            loss = cross_entropy(logits, labels, mask=mask, implementation=form)
+        else:
+            features, _ = model.features(params, inputs, **options)
+            loss = _in_chunks(partial(model.logits, params), features, labels, mask, chunk, form)
+        return loss, {"weight": jnp.asarray(labels.size) if mask is None else jnp.sum(mask)}
 
     return loss_fn
+
+
+def _in_chunks(
+    head: Callable[[jax.Array], jax.Array],
+    features: jax.Array,
+    labels: Any,
+    mask: Any,
+    chunk: int,
+    form: str,
+) -> jax.Array:
+    """`cross_entropy(head(features), labels)`. Time is cut, since devices share the batch."""
+    batch, time = labels.shape
+    count = math.ceil(time / chunk)
+    size = math.ceil(time / count)
+    mask = jnp.ones(labels.shape, bool) if mask is None else mask
+
+    def cut(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, 0), (0, count * size - time), *[(0, 0)] * (x.ndim - 2)])
+        return x.reshape(batch, count, size, *x.shape[2:]).swapaxes(0, 1)
+
+    @jax.checkpoint
+    def total(part: tuple[jax.Array, ...]) -> jax.Array:
+        x, ids, counted = part
+        return jnp.sum(counted) * cross_entropy(head(x), ids, mask=counted, implementation=form)
+
+    totals = jax.lax.map(total, (cut(features), cut(labels), cut(mask)))
+    return jnp.sum(totals) / jnp.maximum(jnp.sum(mask), 1)
 
 
 def _require_same_shape(name: str, x: Any, other_name: str, other: Any) -> None:

@@ -15,7 +15,6 @@ from nnjax.bench._harness import Row, Timing, race, seconds, skip
 from nnjax.data import CharTokenizer, random_windows
 from nnjax.errors import TelemetryError
 from nnjax.losses import next_token_loss
-from nnjax.ops._linear import PRECISIONS
 from nnjax.runtime import Backend
 from nnjax.training import _sizing, init_state, make_step
 from nnjax.training._recipe import PRESETS, Recipe
@@ -34,7 +33,7 @@ def run(text: str, backend: Backend, modes: Sequence[str], rounds: int) -> list[
     chosen = _sizing.choose_precision(backend)  # what `nnjax train` uses here comes first
     contestants = {
         f"nnjax {precision}": _our_step(RECIPE, tokenizer.vocab_size, windows, backend, precision)
-        for precision in dict.fromkeys([chosen, *PRECISIONS])
+        for precision in dict.fromkeys([chosen, "f32", "bf16"])
     }
     skipped = []
     for mode in modes:

@@ -1,7 +1,9 @@
 """`nnjax train`."""
 
 import itertools
+import math
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,12 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from nnjax._checks import check_choice
+from nnjax.cli._cluster import joined
 from nnjax.cli._output import command, show, show_json
 from nnjax.cli._runtime import MAX_DEVICES, BackendOption, JsonOption, start_backend
 from nnjax.errors import CheckpointError, InputError
 
 if TYPE_CHECKING:
     from nnjax.training._job import Job, Report
+    from nnjax.training._recipe import Recipe
 
 _RUNS = Path("runs")
 
@@ -34,12 +38,27 @@ def _number(help: str, *names: str) -> Any:
 def train(
     texts: Annotated[
         list[Path] | None,
-        Argument(metavar="[TEXT]...", help="Files or folders.  [default: Python's reference]"),
+        Argument(
+            metavar="[TEXT]...",
+            help="Text or .jsonl files, or folders.  [default: Python's reference]",
+        ),
     ] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Checkpoint folder.  [default: a new one in runs/]")
     ] = None,
-    preset: Annotated[str | None, _name("quick (default), nanogpt-cpu, small or gpt2.")] = None,
+    preset: Annotated[
+        str | None, _name("quick (default), nanogpt-cpu, small, gpt2, or with --from, finetune.")
+    ] = None,
+    source: Annotated[
+        str | None, Option("--from", metavar="SOURCE", help="A language model to fine-tune.")
+    ] = None,
+    lora: Annotated[
+        int | None, Option(metavar="RANK", help="With --from: train only adapters, such as rank 8.")
+    ] = None,
+    freeze: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN", help="Leaves to keep, such as tokens; may be repeated."),
+    ] = None,
     resume: Annotated[
         bool, Option("--resume", help="Continue the run in --out, or the latest in runs/.")
     ] = False,
@@ -68,68 +87,132 @@ def train(
     accumulate: Annotated[int | None, _count("Batches to add up for each step.")] = None,
     steps: Annotated[int | None, _count("Steps in the whole run.")] = None,
     seed: Annotated[int | None, _count("Decides the weights, batches and dropout.")] = None,
-    devices: Annotated[
-        int | None, _count("Devices to split a batch over.", min=1, max=MAX_DEVICES)
+    devices: Annotated[int | None, _count("Devices to split a batch over, in all.", min=1)] = None,
+    placement: Annotated[
+        str | None, _name("data (default): the model on each device; fsdp: a share of it.")
     ] = None,
+    coordinator: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Several processes: where process 0 listens.")
+    ] = None,
+    processes: Annotated[int | None, _count("How many there are.", min=1)] = None,
+    process: Annotated[int | None, _count("This one's number, from 0.", min=0)] = None,
     precision: Annotated[
-        str | None, _name("f32 or bf16, for matrix products.  [default: the faster here]")
+        str | None, _name("f32, bf16 or fp16, to compute in.  [default: the fastest safe one]")
+    ] = None,
+    remat: Annotated[
+        bool | None, Option("--remat/--no-remat", help="Compute blocks twice, to save memory.")
+    ] = None,
+    loss_chunk: Annotated[
+        int | None, _count("Positions whose logits exist at once; 0 is all.", min=0)
     ] = None,
     kernels: Annotated[
         str, _name("auto, xla, pallas, triton, or pallas_interpret to simulate the GPU kernels.")
     ] = "auto",
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Log to TensorBoard too.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Trace some early steps.")] = False,
     backend: BackendOption = "auto",
     json: JsonOption = False,
 ) -> None:
-    """Train a GPT on text. The preset supplies each setting that is not given."""
+    """Train a GPT on text, or fine-tune one. The preset supplies each setting that is not given."""
     given, started = dict(locals()), time.perf_counter()
-    from nnjax import formats
     from nnjax.cli._progress import ProgressDisplay
-    from nnjax.formats._folder import MANIFEST, claim
+    from nnjax.formats._folder import METRICS, PROFILE, TENSORBOARD
     from nnjax.ops._choice import IMPLEMENTATIONS
-    from nnjax.ops._linear import PRECISIONS
-    from nnjax.training._job import Job
+    from nnjax.ops._precision import PRECISIONS
+    from nnjax.training._job import Watcher
+    from nnjax.training._placement import PLACEMENTS
     from nnjax.training._recipe import PRESETS, Recipe
     from nnjax.training._trainer import PLOT, run_job
 
     check_choice("preset", preset or "quick", PRESETS)
     check_choice("precision", precision or "f32", PRECISIONS)
+    check_choice("placement", placement or "data", PLACEMENTS)
     check_choice("kernels", kernels, IMPLEMENTATIONS)
-    changes = {f.name: given[f.name] for f in fields(Recipe) if given[f.name] is not None}
     if resume and overwrite:
         raise InputError("--resume continues a run and --overwrite replaces it; give only one.")
-    if resume:
-        job = Job.stored_in(out or _latest_run(MANIFEST))
-        _require_same(job, asdict(PRESETS[preset].adjust(**changes)) if preset else changes)
-    else:
-        recipe = PRESETS[preset or "quick"].adjust(**changes)
-        job = Job(recipe, (), out or _new_run(preset or "quick"))
-    job = replace(job, texts=tuple(texts or job.texts), encoding=encoding or job.encoding)
+    if coordinator and out is None:
+        raise InputError("Several processes need --out, a folder that all of them see.")
+    given |= {"freeze": tuple(freeze) if freeze else None}
+    changes = {f.name: given[f.name] for f in fields(Recipe) if given[f.name] is not None}
+    job = (_stored_job if resume else _new_job)(out, preset, source, changes)
+    how = ("encoding", "precision", "placement", "remat", "loss_chunk", "kernels")
+    job = replace(job, **{name: given[name] for name in how if given[name] is not None})
 
     # The split decides the rounding, so a resumed run keeps it wherever the devices exist.
-    where = start_backend(backend, host_devices=devices or job.devices)
-    kept = job.devices if job.devices and job.devices <= len(where.devices) else None
-    job = replace(
-        job, devices=devices or kept, precision=precision or job.precision, kernels=kernels
-    )
-
-    with claim(job.out), ProgressDisplay() as display:
-        if resume:
-            job = replace(job, saved=formats.load(job.out))
-        elif (job.out / MANIFEST).exists() and not overwrite:
-            raise CheckpointError(
-                f"{job.out} already holds a checkpoint. Continue it with --resume, "
-                "replace it with --overwrite, or choose another --out."
-            )
-        report = run_job(job, where, display, stop_at=stop_at, save_every=save_every)
+    each, spare = divmod(devices or job.devices or 0, processes or 1)
+    if devices and (spare or each > MAX_DEVICES):
+        raise InputError(
+            f"--devices must give each process the same number, at most {MAX_DEVICES}."
+        )
+    keeps = not spare and each <= MAX_DEVICES and job.recipe.batch % (job.devices or 1) == 0
+    options = ("overwrite", "stop_at", "save_every", "tensorboard", "profile")
+    with joined(coordinator, processes, process):
+        where = start_backend(backend, host_devices=each if devices or keeps else None)
+        kept = job.devices if keeps and (job.devices or 0) <= len(where.devices) else None
+        job = replace(job, devices=devices or kept, texts=tuple(texts or job.texts))
+        first = not where.share[0]
+        with ProgressDisplay() if first else nullcontext(Watcher()) as display:
+            report = run_job(job, where, display, **{name: given[name] for name in options})
 
     seconds = time.perf_counter() - started
-    if json:
-        paths = {"checkpoint": str(job.out), "plot": str(job.out / PLOT)}
+    files = {"checkpoint": "", "plot": PLOT, "metrics": METRICS}
+    files |= {name: name for name in (TENSORBOARD, PROFILE) if given[name]}
+    paths = {name: str(job.out / file) for name, file in files.items()}
+    if first and json:
         show_json(asdict(report) | {"seconds": seconds} | paths)
-    else:
-        _summarize(report, job.out, job.out / PLOT, seconds)
+    elif first:
+        _summarize(report, job, paths, seconds)
     if report.signal is not None:
         raise Exit(128 + report.signal)
+
+
+def _new_job(
+    out: Path | None, preset: str | None, source: str | None, changes: dict[str, Any]
+) -> "Job":
+    from nnjax.training._job import Job
+
+    preset = preset or ("quick" if source is None else "finetune")
+    return Job(_recipe(preset, source, changes), (), out or _new_run(preset), source=source)
+
+
+def _stored_job(
+    out: Path | None, preset: str | None, source: str | None, changes: dict[str, Any]
+) -> "Job":
+    """Only how a step's rows are cut into micro-batches may change."""
+    from nnjax.formats._folder import MANIFEST
+    from nnjax.training._job import Job
+
+    job = Job.stored_in(out or _latest_run(MANIFEST))
+    settings = asdict(_recipe(preset, job.source, changes)) if preset else changes
+    saved = asdict(job.recipe) | {"from": job.source}
+    cut: dict[str, Any] = {
+        name: settings.get(name, saved[name]) for name in ("batch", "accumulate")
+    }
+    if math.prod(cut.values()) == job.recipe.batch * job.recipe.accumulate:
+        job, saved = replace(job, recipe=replace(job.recipe, **cut)), saved | cut
+    for name, value in (settings | {"from": source or job.source}).items():
+        if saved[name] != value:
+            raise InputError(
+                f"--resume keeps the saved settings, and {job.out} has "
+                f"--{name.replace('_', '-')} {saved[name]}, not {value}. Drop the setting, "
+                "or start a new run."
+            )
+    return job
+
+
+def _recipe(preset: str, source: str | None, changes: dict[str, Any]) -> "Recipe":
+    from nnjax.training._recipe import PRESETS, SHAPE
+
+    if source is None:
+        if preset == "finetune" or changes.get("lora"):
+            raise InputError("Fine-tuning needs a model to start from. Name it with --from.")
+        return PRESETS[preset].adjust(**changes)
+    if shaping := [name for name in (*SHAPE, "vocab") if name in changes]:
+        raise InputError(
+            f"--from brings its own shape and tokenizer. Drop --{shaping[0].replace('_', '-')}."
+        )
+    unshaped: dict[str, Any] = dict.fromkeys(SHAPE)
+    return replace(PRESETS[preset], **unshaped).adjust(**changes)
 
 
 def _new_run(preset: str) -> Path:
@@ -144,36 +227,35 @@ def _latest_run(manifest: str) -> Path:
     return max(manifests, key=lambda path: path.stat().st_mtime).parent
 
 
-def _require_same(job: "Job", settings: dict[str, Any]) -> None:
-    for name, value in settings.items():
-        if (saved := getattr(job.recipe, name)) != value:
-            raise InputError(
-                f"--resume keeps the saved settings, and {job.out} has "
-                f"--{name.replace('_', '-')} {saved}, not {value}. Drop the setting, "
-                "or start a new run."
-            )
-
-
-def _summarize(report: "Report", out: Path, plot: Path, seconds: float) -> None:
+def _summarize(report: "Report", job: "Job", paths: dict[str, str], seconds: float) -> None:
     finished = report.steps == report.planned_steps
     steps = f"{report.steps:,}" + ("" if finished else f" of {report.planned_steps:,}")
     pace = f", {1000 * report.step_seconds:,.1f} ms a step" if report.step_seconds else ""
     show(f"\n{'finished' if finished else 'paused':<12}at step {steps} after {seconds:.1f} s{pace}")
-    if report.val_loss is not None:
+    if report.tokens_per_second and report.peak_flops:
         show(
-            f"val_loss    {report.val_loss:.4f} nats per held-out token "
-            f"({report.val_bits_per_character:.2f} bits per character)"
+            f"speed       {report.tokens_per_second:,.0f} tokens/s, {report.flops_share:.0%} of "
+            f"a peak of {report.peak_flops / 1e12:,.2f} TFLOP/s"
+        )
+    if report.val_loss is not None:
+        bits, first = report.val_bits_per_character, report.first_val_loss
+        show(
+            f"val_loss    {report.val_loss:.4f} nats per held-out token"
+            + ("" if bits is None else f" ({bits:.2f} bits per character)")
+            + ("" if first is None else f", from {first:.4f}")
         )
     if report.sample is not None:
         show(
             "sample\n" + "\n".join(f"  | {line}" for line in report.sample.strip("\n").split("\n"))
         )
     show(f"transfers   {report.telemetry}")
-    show(f"checkpoint  {out}")
-    show(f"loss plot   {plot}")
-    if finished:
+    for name, path in paths.items():
+        show(f"{'loss plot' if name == 'plot' else name:<11} {path}")
+    if not finished:
+        show(f"next        {command('train', '--resume', '--out', job.out)}")
+    elif report.chats:
+        show(f"next        {command('chat', '--model', job.out)}")
+    else:
         words = (report.sample or "").split()
         prompt = ("--prompt", words[0][:20]) if words and words[0].isalnum() else ()
-        show(f"next        {command('generate', '--model', out, *prompt)}")
-    else:
-        show(f"next        {command('train', '--resume', '--out', out)}")
+        show(f"next        {command('generate', '--model', job.out, *prompt)}")

@@ -3,6 +3,8 @@
 from nnjax.data._batches import bucketed_batches, pad, random_batches
 from nnjax.data._bpe import BPETokenizer
 from nnjax.data._corpus import Corpus, TokenFile, read_corpus
+from nnjax.data._examples import chat_examples
+from nnjax.data._packing import PackedBatches
 from nnjax.data._pretrained import PretrainedTokenizer
 from nnjax.data._skip_grams import skip_grams
 from nnjax.data._tokenizers import AsciiTokenizer, ByteTokenizer, CharTokenizer, Tokenizer
@@ -15,11 +17,13 @@ __all__ = [
     "ByteTokenizer",
     "CharTokenizer",
     "Corpus",
+    "PackedBatches",
     "PretrainedTokenizer",
     "TokenFile",
     "Tokenizer",
     "WordTokenizer",
     "bucketed_batches",
+    "chat_examples",
     "consecutive_windows",
     "pad",
     "random_batches",

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from nnjax._checks import check_choice, check_int
 from nnjax._columns import as_columns
+from nnjax.data._share import WHOLE, Share, own_rows
 from nnjax.errors import InputError
 
 Batch = dict[str, NDArray]
@@ -46,7 +47,9 @@ def pad(
     return ids, np.ascontiguousarray(mask)
 
 
-def random_batches(*, batch: int, seed: int = 0, **columns: ArrayLike) -> Callable[[int], Batch]:
+def random_batches(
+    *, batch: int, seed: int = 0, share: Share = WHOLE, **columns: ArrayLike
+) -> Callable[[int], Batch]:
     """A function from the step to `batch` distinct random rows of each named array.
 
     >>> random_batches(x=np.ones((9, 3)), y=np.arange(9), batch=4)(0)["x"].shape
@@ -55,9 +58,10 @@ def random_batches(*, batch: int, seed: int = 0, **columns: ArrayLike) -> Callab
     arrays, count = as_columns(columns)
     check_int("batch", batch, high=count)
     check_int("seed", seed, low=0)
+    own = own_rows(batch, share)
 
     def draw(step: int) -> Batch:
-        rows = np.random.default_rng([seed, step]).choice(count, batch, replace=False)
+        rows = np.random.default_rng([seed, step]).choice(count, batch, replace=False)[own]
         return {name: array[rows] for name, array in arrays.items()}
 
     return draw
@@ -69,6 +73,7 @@ def bucketed_batches(
     lengths: Sequence[int],
     batch: int,
     seed: int = 0,
+    share: Share = WHOLE,
     **columns: ArrayLike,
 ) -> Callable[[int], Batch]:
     """A function from the step to `tokens` and `mask` of one of the `lengths`, with their columns.
@@ -80,27 +85,32 @@ def bucketed_batches(
     >>> sorted({draw(step)["tokens"].shape for step in range(9)})
     [(3, 2), (3, 4)]
     """
-    check_int("batch", batch)
     check_int("seed", seed, low=0)
-    check_int("The number of sequences", len(sequences))
-    check_int("The number of lengths", len(lengths))
-    for length in lengths:
-        check_int("Each of lengths", length)
-    sizes, limits = np.array([len(sequence) for sequence in sequences]), sorted(set(lengths))
+    own, (sizes, limits) = own_rows(batch, share), check_buckets(sequences, lengths)
     arrays, _ = as_columns({"sequences": sizes} | columns)
-    if sizes.max() > limits[-1]:
-        raise InputError(
-            f"Sequence {sizes.argmax()} has {sizes.max()} ids, and the longest bucket holds "
-            f"{limits[-1]}. Cut it, or add a longer bucket."
-        )
     homes = np.searchsorted(limits, sizes)
     members = [np.flatnonzero(homes == n) for n in range(len(limits))]
 
     def draw(step: int) -> Batch:
         rng = np.random.default_rng([seed, step])
         home = rng.choice(homes)  # so a bucket is as likely as it is full
-        rows = rng.choice(members[home], batch, replace=len(members[home]) < batch)
+        rows = rng.choice(members[home], batch, replace=len(members[home]) < batch)[own]
         tokens, mask = pad([sequences[n] for n in rows], limits[home])
         return {name: arrays[name][rows] for name in columns} | {"tokens": tokens, "mask": mask}
 
     return draw
+
+
+def check_buckets(sequences: Sequence[Any], lengths: Sequence[int]) -> tuple[NDArray, list[int]]:
+    """The sequences' sizes and the lengths in order, if the longest bucket holds every one."""
+    check_int("The number of sequences", len(sequences))
+    check_int("The number of lengths", len(lengths))
+    for length in lengths:
+        check_int("Each of lengths", length)
+    sizes, limits = np.array([len(sequence) for sequence in sequences]), sorted(set(lengths))
+    if sizes.max() > limits[-1]:
+        raise InputError(
+            f"Sequence {sizes.argmax()} has {sizes.max()} ids, and the longest bucket holds "
+            f"{limits[-1]}. Cut it, or add a longer bucket."
+        )
+    return sizes, limits

@@ -23,12 +23,11 @@ def has_template(tokenizer: Tokenizer) -> bool:
     return isinstance(tokenizer, PretrainedTokenizer) and tokenizer.chat_template is not None
 
 
-def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
-    """The conversation, up to the start of the assistant's reply."""
+def encode_chat(tokenizer: Tokenizer, messages: Messages, *, answered: bool = False) -> list[int]:
+    """The conversation, up to the start of the assistant's reply unless it is `answered`."""
     turns = check_messages(messages)
     if not (isinstance(tokenizer, PretrainedTokenizer) and tokenizer.chat_template):
-        lines = [f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in turns]
-        return tokenizer.encode("".join(lines) + "Assistant:")
+        return tokenizer.encode(plain(turns) + ("" if answered else "\nAssistant:"))
 
     # A message that spells a special token could forge a turn. Each such spelling goes through the
     # template as a marker, and comes back as ordinary text.
@@ -39,7 +38,8 @@ def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
             turn["content"] = spelled.sub(
                 lambda found: f"{marker}{controls.index(found[0])}{marker}", turn["content"]
             )
-    text = _render(tokenizer.chat_template, messages=turns, **tokenizer.special)
+    variables = {"messages": turns, "add_generation_prompt": not answered}
+    text = _render(tokenizer.chat_template, **variables, **tokenizer.special)
     ids = []
     for n, part in enumerate(re.split(rf"{marker}(\d+){marker}", text)):
         literal = n % 2
@@ -49,6 +49,11 @@ def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
             else tokenizer.encode(part, bare=True)
         )
     return ids
+
+
+def plain(turns: Sequence[Mapping[str, str]]) -> str:
+    """A conversation for a model that has no template."""
+    return "\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in turns)
 
 
 def check_messages(messages: Any) -> list[dict[str, str]]:
@@ -69,7 +74,7 @@ def _render(source: str, **variables: Any) -> str:
     sandbox = require("jinja2.sandbox", "hub", "A chat template")
     try:
         pieces, length = [], 0
-        for piece in _compile(sandbox, source).generate(add_generation_prompt=True, **variables):
+        for piece in _compile(sandbox, source).generate(**variables):
             pieces.append(piece)
             if (length := length + len(piece)) > _MOST_CHARACTERS:
                 raise ValueError(f"it wrote over {_MOST_CHARACTERS:,} characters")

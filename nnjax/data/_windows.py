@@ -7,22 +7,24 @@ from numpy.typing import NDArray
 
 from nnjax._checks import check_int
 from nnjax.data._corpus import TokenFile
+from nnjax.data._share import WHOLE, Share, own_rows
 from nnjax.errors import InputError
 
 Tokens = TokenFile | NDArray[np.integer]
 
 
 def random_windows(
-    tokens: Tokens | list[int], *, batch: int, context: int, seed: int = 0
+    tokens: Tokens | list[int], *, batch: int, context: int, seed: int = 0, share: Share = WHOLE
 ) -> Callable[[int], NDArray[np.int32]]:
     """A function from the step to windows [batch, context + 1] at random offsets.
 
     A batch depends only on the seed and the step, which is what lets a run resume exactly.
+    With `share=(i, n)` only the i-th of n equal parts of each batch is read.
 
     >>> random_windows(np.arange(100), batch=2, context=8)(0).shape
     (2, 9)
     """
-    check_int("batch", batch)
+    own = own_rows(batch, share)
     check_int("context", context)
     check_int("seed", seed, low=0)
     ids = _indexable(tokens)
@@ -33,13 +35,13 @@ def random_windows(
 
     def windows(step: int) -> NDArray[np.int32]:
         starts = np.random.default_rng([seed, step]).integers(len(ids) - context, size=batch)
-        return ids[starts[:, None] + np.arange(context + 1)].astype(np.int32)
+        return ids[starts[own, None] + np.arange(context + 1)].astype(np.int32)
 
     return windows
 
 
 def consecutive_windows(
-    tokens: Tokens | list[int], *, batch: int, context: int
+    tokens: Tokens | list[int], *, batch: int, context: int, share: Share = WHOLE
 ) -> Iterator[dict[str, NDArray]]:
     """Batches of `tokens` and `mask` [batch, context + 1] that predict each token once.
 
@@ -48,10 +50,10 @@ def consecutive_windows(
     >>> [b["tokens"].tolist() for b in consecutive_windows(np.arange(6), batch=2, context=3)]
     [[[0, 1, 2, 3], [3, 4, 5, 5]]]
     """
-    check_int("batch", batch)
+    own = own_rows(batch, share)
     check_int("context", context)
     ids = _indexable(tokens)
-    offsets = context * np.arange(batch)[:, None] + np.arange(context + 1)
+    offsets = context * np.arange(batch)[own, None] + np.arange(context + 1)
     for start in range(0, len(ids) - 1, batch * context):
         index = start + offsets
         windows = ids[np.minimum(index, len(ids) - 1)].astype(np.int32)

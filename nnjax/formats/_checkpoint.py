@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -16,10 +16,11 @@ import numpy as np
 from nnjax._tree import Tree, named_leaves, parameter_shapes, restore
 from nnjax.data import Tokenizer
 from nnjax.errors import CheckpointError, InputError, NnjaxError
-from nnjax.formats import _folder, _tokenizers, _trees
+from nnjax.formats import _folder, _shards, _tokenizers, _trees
 from nnjax.formats._folder import MANIFEST
 from nnjax.formats._source import Loaded
 from nnjax.models import from_config, to_config
+from nnjax.runtime import Backend
 
 FORMAT_VERSION = 1
 
@@ -46,7 +47,8 @@ def save(
     """Write a checkpoint folder, with any pytree as `state` and any JSON as `metadata`.
 
     `path` must be new, empty or a checkpoint. However the save ends, the folder holds the old
-    checkpoint or the new one, whole, and other files in it stay.
+    checkpoint or the new one, whole, and other files in it stay. Leaves that are split over
+    devices are written as they lie, by Orbax; if they span processes, all of them must call this.
 
     >>> import tempfile
     >>> from nnjax.formats import load
@@ -65,41 +67,57 @@ def save(
         name = _folder.data_name("tokenizer", text, ".json")
         manifest["tokenizer"], writers[name] = {"file": name}, _text_writer(text)
     trees = {"weights": params} | ({} if state is None else {"state": state})
+    shards = _shards.Shards(trees)
     for kind, tree in trees.items():
-        outline, arrays = _trees.flatten(tree)
+        outline, arrays = _trees.flatten(tree, shards.take)
         if kind == "weights":
-            _check_weights(model, tree, arrays, f"Cannot save to {folder}")
+            _check_weights(model, tree, named_leaves(tree) | arrays, f"Cannot save to {folder}")
         name = _folder.data_name(kind, _trees.fingerprint(outline), ".safetensors")
         manifest[kind] = {"file": name, "tree": outline}
         writers[name] = partial(_trees.write, arrays)
+    if sharded := shards.name() if shards.leaves else "":
+        manifest["shards"] = {"file": sharded}
     try:
         text = json.dumps(manifest | {"metadata": metadata or {}}, indent=1, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"metadata must be JSON: {error}.") from None
     writers[MANIFEST] = _text_writer(text)  # last, since it commits the others
 
+    try:
+        with _replacing(folder, {*writers, sharded}) if shards.leads else nullcontext():
+            if sharded:
+                shards.write(folder / sharded)
+            for name, writer in writers.items() if shards.leads else ():
+                _folder.write(folder / name, writer)
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot save to {folder}: {error.strerror or error}. Any earlier checkpoint "
+            "there is intact. Free some space, or choose another folder."
+        ) from None
+    shards.meet()
+
+
+@contextmanager
+def _replacing(folder: Path, files: set[str]) -> Iterator[None]:
+    """Hold the folder while `files` are written, then keep those, or after a failure the old."""
     with _folder.claim(folder):
         before = os.listdir(folder)
         try:
-            for name, writer in writers.items():
-                _folder.write(folder / name, writer)
-        except OSError as error:
+            yield
+        except OSError:
             _folder.sweep(folder, keep=before)
-            raise CheckpointError(
-                f"Cannot save to {folder}: {error.strerror or error}. Any earlier checkpoint "
-                "there is intact. Free some space, or choose another folder."
-            ) from None
-        _folder.sweep(folder, keep=writers)
+            raise
+        _folder.sweep(folder, keep=files)
 
 
-def load(folder: Path, model: type | None) -> Loaded:
+def load(folder: Path, model: type | None, onto: Backend | None = None) -> Loaded:
     """Read a checkpoint folder and check every leaf."""
     manifest = read_manifest(folder)
     with _explained(folder):
         while True:
             try:
-                return _load(folder, manifest, model)
-            except FileNotFoundError:
+                return _load(folder, manifest, model, onto)
+            except (FileNotFoundError, CheckpointError):
                 # A save that commits in mid-read removes the old files; follow it to the new ones.
                 if manifest == (manifest := read_manifest(folder)):
                     raise
@@ -123,6 +141,9 @@ def inspect(folder: Path) -> dict[str, Any]:
         parts = [kind for kind in ("weights", "state", "tokenizer") if kind in manifest]
         size = sum(_file(folder, manifest, kind).stat().st_size for kind in parts)
         format = f"nnjax version {manifest['version']}"
+        if "shards" in manifest:
+            files = filter(Path.is_file, _file(folder, manifest, "shards").rglob("*"))
+            size, format = size + sum(file.stat().st_size for file in files), f"{format}, sharded"
         return asdict(Summary(format, model, count(manifest["weights"]["tree"]), size))
 
 
@@ -185,16 +206,20 @@ def _file(folder: Path, manifest: dict[str, Any], kind: str) -> Path:
     return folder / name
 
 
-def _load(folder: Path, manifest: dict[str, Any], model_class: type | None) -> Loaded:
+def _load(
+    folder: Path, manifest: dict[str, Any], model_class: type | None, onto: Backend | None
+) -> Loaded:
     file = partial(_file, folder, manifest)
     model = from_config(manifest["model"], model_class)
-    params = _trees.read(manifest["weights"]["tree"], file("weights"))
+    outlines = {kind: manifest[kind]["tree"] for kind in ("weights", "state") if kind in manifest}
+    shards = _shards.reader(file("shards"), outlines, onto) if "shards" in manifest else None
+    params = _trees.read(outlines["weights"], file("weights"), shards)
     params = _check_weights(model, params, named_leaves(params), str(folder))
     tokenizer = state = None
     if "tokenizer" in manifest:
         tokenizer = _tokenizers.from_json(json.loads(file("tokenizer").read_bytes()))
     if "state" in manifest:
-        state = _trees.read(manifest["state"]["tree"], file("state"))
+        state = _trees.read(outlines["state"], file("state"), shards)
     return Loaded(model, params, tokenizer, state, dict(manifest["metadata"]))
 
 
@@ -204,9 +229,15 @@ def _check_weights(model: Any, params: Tree, arrays: dict[str, Any], what: str) 
     params = restore(template, params, what, any_float=True)
     for name, array in arrays.items():
         floating = jax.dtypes.issubdtype(getattr(array, "dtype", float), np.floating)
-        if floating and not np.isfinite(array).all():
+        if floating and not _is_finite(array):
             raise CheckpointError(f"{what}: the leaf {name!r} holds NaN or infinity.")
     return params
+
+
+def _is_finite(array: Any) -> bool:
+    if isinstance(array, jax.Array):
+        return bool(jax.device_get(jax.numpy.isfinite(array).all()))
+    return bool(np.isfinite(array).all())
 
 
 def _text_writer(text: str) -> Callable[[Path], object]:

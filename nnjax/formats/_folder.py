@@ -7,6 +7,7 @@ written beside the old ones; renaming the manifest into place commits them all a
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,9 +19,15 @@ from nnjax.errors import CheckpointError
 
 _LOCK = ".nnjax.lock"
 _PARTIAL = ".nnjax.partial"
-DATA_FILE = re.compile(r"(weights|state)-[0-9a-f]{12}\.safetensors|tokenizer-[0-9a-f]{12}\.json")
-# The last alternative is the name under which safetensors writes before it renames.
-_LEFTOVER = re.compile(rf"{DATA_FILE.pattern}|{re.escape(_PARTIAL)}|\.tmp[0-9A-Za-z]{{6}}")
+DATA_FILE = re.compile(
+    r"(weights|state)-[0-9a-f]{12}\.safetensors|tokenizer-[0-9a-f]{12}\.json|shards-[0-9a-f]{12}"
+)
+# The last two are the names under which safetensors and Orbax write before they rename.
+_LEFTOVER = re.compile(
+    rf"{DATA_FILE.pattern}|{re.escape(_PARTIAL)}|\.tmp[0-9A-Za-z]{{6}}|shards-[0-9a-f]{{12}}\.orbax.*"
+)
+# What a run writes before its first checkpoint. Beside the lock's file, they are taken for ours.
+METRICS, TENSORBOARD, PROFILE = _LOGS = "metrics.jsonl", "tensorboard", "profile"
 
 
 def data_name(kind: str, fingerprint: str, suffix: str) -> str:
@@ -69,8 +76,9 @@ def _require_ours(folder: Path) -> None:
         with (folder / MANIFEST).open("rb") as file:
             if re.search(rb'"format":\s*"nnjax"', file.read()):
                 return
+    ours = (_LOCK, ".DS_Store", *(_LOGS if (folder / _LOCK).exists() else ()))
     for name in sorted(os.listdir(folder)):
-        if name not in (_LOCK, ".DS_Store") and not _LEFTOVER.fullmatch(name):
+        if name not in ours and not _LEFTOVER.fullmatch(name):
             raise CheckpointError(
                 f"{folder} holds other files, such as {name}, and no checkpoint. "
                 "Choose a new or empty folder."
@@ -104,4 +112,4 @@ def sweep(folder: Path, keep: Iterable[str]) -> None:
     for name in set(os.listdir(folder)).difference(keep):
         if _LEFTOVER.fullmatch(name):
             with suppress(OSError):
-                (folder / name).unlink()
+                (shutil.rmtree if (folder / name).is_dir() else os.unlink)(folder / name)

@@ -15,6 +15,7 @@ from nnjax.formats._binary import Cursor
 from nnjax.formats._folder import MANIFEST
 from nnjax.formats._source import Loaded, Source
 from nnjax.models import to_config
+from nnjax.runtime import Backend
 
 Location = str | os.PathLike[str]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
@@ -23,14 +24,17 @@ _KINDS = (
 )
 
 
-def load(source: Location, *, model: type | None = None) -> Loaded:
+def load(source: Location, *, model: type | None = None, onto: Backend | None = None) -> Loaded:
     """Read a model onto the host, and check every leaf. A model of your own needs its class.
 
     `source` is an nnjax checkpoint, a TGPT or ZNN file, a Hugging Face folder, or a hub id such as
     `owner/name` or `owner/name@revision`. Other frameworks' weights come as float32.
+
+    Leaves that were saved sharded can skip the host: they go `onto` a backend, sharded over however
+    many devices it has. Each of its processes must then make this call.
     """
     if is_checkpoint(source):
-        return _checkpoint.load(Path(source), model)
+        return _checkpoint.load(Path(source), model, onto)
     if model is not None:
         raise InputError(f"model= is for nnjax's own checkpoints, and {source} is not one.")
     return open_source(source).load()

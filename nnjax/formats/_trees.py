@@ -2,6 +2,8 @@
 
 import json
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,14 @@ Outline = dict[str, Any]
 _SCALARS = {"bool": bool, "int": int, "float": float}
 
 
-def flatten(tree: Tree) -> tuple[Outline, dict[str, np.ndarray]]:
+def flatten(
+    tree: Tree, elsewhere: Callable[[Any], Outline | None] = lambda leaf: None
+) -> tuple[Outline, dict[str, np.ndarray]]:
     """A tree's outline and its arrays on the host, by name.
 
     Dicts, lists, tuples and None keep their type. Any other node, such as an Optax state, is
     recorded as a dict of its fields, since rebuilding its class would run code that a file names.
+    A leaf for which `elsewhere` gives an entry is not among the arrays.
     """
     arrays: dict[str, np.ndarray] = {}
 
@@ -32,6 +37,8 @@ def flatten(tree: Tree) -> tuple[Outline, dict[str, np.ndarray]]:
         if len(children) == 1 and not children[0][0]:
             name = path_name(path)
             name = "%5F_metadata__" if name == "__metadata__" else name  # safetensors reserves it
+            if entry := elsewhere(node):
+                return {"leaf": name} | entry
             arrays[name], notes = _to_array(name, node)
             return {"leaf": name, "crc32": _checksum(arrays[name])} | notes
         parts = [(entry, outline(child, (*path, entry))) for (entry,), child in children]
@@ -74,12 +81,12 @@ def write(arrays: dict[str, np.ndarray], path: Path, notes: dict[str, str] | Non
         raise OSError(str(error)) from None
 
 
-def read(outline: Outline, path: Path) -> Tree:
+def read(outline: Outline, path: Path, shards: Any = None) -> Tree:
     """The tree that was flattened, with NumPy arrays, each checked against the outline."""
     try:
         with safe_open(path, framework="numpy") as file:
             unread = set(file.keys())
-            tree = _build(outline, file, unread, path)
+            tree = _build(outline, partial(_leaf, file, unread, path), shards)
     except SafetensorError as error:
         raise CheckpointError(f"{path} is damaged ({error}). Restore it from a copy.") from None
     if unread:
@@ -87,19 +94,22 @@ def read(outline: Outline, path: Path) -> Tree:
     return tree
 
 
-def _build(outline: Outline, file: Any, unread: set[str], path: Path) -> Tree:
+def _build(outline: Outline, leaf: Callable[[Outline], Any], shards: Any) -> Tree:
     match outline:
         case {"none": _}:
             return None
         case {"list": parts}:
-            return [_build(part, file, unread, path) for part in parts]
+            return [_build(part, leaf, shards) for part in parts]
         case {"tuple": parts}:
-            return tuple(_build(part, file, unread, path) for part in parts)
+            return tuple(_build(part, leaf, shards) for part in parts)
         case {"dict": parts}:
-            return {key: _build(part, file, unread, path) for key, part in parts.items()}
+            return {key: _build(part, leaf, shards) for key, part in parts.items()}
         case {"int_dict": parts}:
-            return {int(key): _build(part, file, unread, path) for key, part in parts.items()}
+            return {int(key): _build(part, leaf, shards) for key, part in parts.items()}
+    return shards(outline) if "shards" in outline else leaf(outline)
 
+
+def _leaf(file: Any, unread: set[str], path: Path, outline: Outline) -> Any:
     name = outline["leaf"]
     if name not in unread:
         raise CheckpointError(f"{path}: the leaf {name!r} is missing.")

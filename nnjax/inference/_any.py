@@ -4,7 +4,7 @@ from nnjax import formats
 from nnjax.errors import InputError
 from nnjax.formats._load import is_checkpoint, open_source
 from nnjax.inference import DenseSession, EmbeddingSession, TextSession
-from nnjax.models import MLP, Decoder, Encoder
+from nnjax.models import MLP, Decoder, Encoder, LoRA
 from nnjax.runtime import Backend
 
 
@@ -14,7 +14,7 @@ def open_any(
     """Only the model's description is read twice."""
     loaded = formats.load(source) if is_checkpoint(source) else None
     match model := (loaded or open_source(source)).model:
-        case Decoder():
+        case Decoder() | LoRA():
             return TextSession(loaded or source, backend, weights, tiles=tiles)
         case MLP():
             return DenseSession(loaded or source, backend, weights, tiles=tiles)

@@ -14,6 +14,7 @@ from nnjax.formats._load import is_checkpoint, open_source
 from nnjax.formats._source import Reader
 from nnjax.inference._engine import Engine, put_float32
 from nnjax.models import Decoder
+from nnjax.models._lora import merged
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
 
@@ -39,6 +40,8 @@ def open_model(source: Source, kind: Any, what: str) -> Opened:
     name = "The model" if isinstance(source, formats.Loaded) else str(source)
     if not isinstance(source, formats.Loaded) and is_checkpoint(source):
         source = formats.load(source)
+    if isinstance(source, formats.Loaded):
+        source = formats.Loaded(*merged(source.model, source.params), source.tokenizer)
     found = source if isinstance(source, formats.Loaded) else open_source(source)
     if not isinstance(found.model, kind):
         uses = {"Decoder": "TextSession", "Encoder": "EmbeddingSession", "MLP": "DenseSession"}

@@ -11,6 +11,7 @@ from nnjax.layers._cache import KVCache
 from nnjax.layers._linear import Linear
 from nnjax.native._library import library
 from nnjax.ops._choice import narrow, native_tiles
+from nnjax.ops._precision import lower
 from nnjax.ops._rotary import Scaling, turns
 
 
@@ -56,12 +57,14 @@ class SelfAttention:
         key: jax.Array | None = None,
         positions: jax.Array | None = None,
         mask: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
     ) -> jax.Array:
-        """Mix x [batch, time, width] over time. `mask` [batch, time] is False at padding."""
+        """Mix x [batch, time, width] over time, within each segment. `mask` is False at padding."""
         positions = jnp.arange(x.shape[1])[None] if positions is None else positions
-        q, k, v = self._split(self._project(params, x), positions)
+        q, k, v = self._split(self._project(params, lower(x, self.precision)), positions)
         form = narrow("attention", self.implementation)
-        return self._merge(params, ops.attention(q, k, v, self.causal, mask, form))
+        heads = ops.attention(q, k, v, self.causal, mask, form, segment_ids=segment_ids)
+        return self._merge(params, heads)
 
     def apply_cached(
         self,
@@ -110,7 +113,7 @@ class SelfAttention:
         if self.qk_scale:
             is_query = jnp.arange(qk.shape[2])[:, None] < self.heads
             qk *= jnp.where(is_query, params["q_norm"]["scale"], params["k_norm"]["scale"])
-        return jnp.concatenate([qk, v], axis=2)
+        return jnp.concatenate([qk.astype(v.dtype), v], axis=2)
 
     def _split(
         self, qkv: jax.Array, positions: jax.Array

@@ -10,6 +10,7 @@ from nnjax._tree import Params
 from nnjax.layers._linear import Linear
 from nnjax.ops._activation import ELEMENTWISE
 from nnjax.ops._choice import narrow
+from nnjax.ops._precision import lower
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "relu_squared", "silu")
 
@@ -41,6 +42,7 @@ class FeedForward:
         return params | ({"gate": self._up.init(gate)} if self.gated else {})
 
     def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        x = lower(x, self.precision)
         hidden = self._activated(params["gate" if self.gated else "up"], x)
         if self.gated:
             hidden = self._up.apply(params["up"], x, gate=hidden)
@@ -49,11 +51,14 @@ class FeedForward:
     def _activated(self, params: Params, x: jax.Array) -> jax.Array:
         if self.activation in ELEMENTWISE:
             return self._up.apply(params, x, activation=self.activation)
+        approximate = self.activation == "gelu_tanh"
+        if "lora" in params:  # which no fused kernel takes
+            return ops.gelu(self._up.apply(params, x), approximate=approximate)
         return ops.linear_gelu(
             x,
             params["kernel"],
             params.get("bias"),
-            approximate=self.activation == "gelu_tanh",
+            approximate=approximate,
             precision=self.precision,
             implementation=narrow("linear_gelu", self.implementation),
         )

@@ -1,6 +1,7 @@
 """The dense layer."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -41,13 +42,14 @@ class Linear:
         activation: str = "identity",
         gate: jax.Array | None = None,
     ) -> jax.Array:
-        """`activation` and `gate` follow the map, as in `ops.linear`."""
-        return ops.linear(
-            x,
-            params["kernel"],
-            params.get("bias"),
-            activation=activation,
-            gate=gate,
-            precision=self.precision,
-            implementation=narrow("linear", self.implementation),
-        )
+        """`activation` and `gate` follow the map, as in `ops.linear`.
+
+        If `params` has a `lora`, a pair of matrices, their product is part of the kernel.
+        """
+        form = narrow("linear", self.implementation)
+        linear = partial(ops.linear, precision=self.precision, implementation=form)
+        bias = params.get("bias")
+        if "lora" in params:
+            a, b = params["lora"]
+            bias = linear(linear(x, a), b, bias)
+        return linear(x, params["kernel"], bias, activation=activation, gate=gate)

@@ -9,6 +9,7 @@ from nnjax.models._classifier import TextClassifier
 from nnjax.models._decoder import Decoder
 from nnjax.models._dual_encoder import DualEncoder
 from nnjax.models._encoder import Encoder
+from nnjax.models._lora import LoRA
 from nnjax.models._mlp import MLP
 from nnjax.models._seq2seq import Seq2Seq
 from nnjax.models._skip_gram import SkipGram
@@ -16,6 +17,7 @@ from nnjax.models._skip_gram import SkipGram
 _BUILT_IN: dict[str, type] = {
     "decoder": Decoder,
     "encoder": Encoder,
+    "lora": LoRA,
     "mlp": MLP,
     "dual_encoder": DualEncoder,
     "seq2seq": Seq2Seq,

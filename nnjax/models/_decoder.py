@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self, overload
 
 import jax
@@ -14,9 +15,11 @@ from nnjax._tree import Params
 from nnjax.errors import InputError
 from nnjax.layers import Embedding, FeedForward, KVCache, LayerNorm, Linear, RMSNorm, SelfAttention
 from nnjax.layers._feed_forward import ACTIVATIONS
+from nnjax.ops._attention import check_integers
 from nnjax.ops._choice import narrow
-from nnjax.ops._linear import PRECISIONS
+from nnjax.ops._precision import PRECISIONS, lower
 from nnjax.ops._rotary import Scaling
+from nnjax.runtime._gathering import layer_by_layer
 
 # A loop over blocks copies what the backward pass needs in and out, which a shallow model feels.
 # Up to this depth the loop is unrolled; past it, compile time is that of a single block.
@@ -58,6 +61,8 @@ class Decoder:
     initializer: str = "gpt2"  # or "zero": each block starts as the identity
     precision: str = field(default="f32", metadata={"stored": False})  # as in `ops.linear`
     implementation: str = field(default="auto", metadata={"stored": False})
+    # Keep only each block's input for the backward pass, and compute the block again there.
+    remat: bool = field(default=False, metadata={"stored": False})
 
     @classmethod
     def gpt2(cls, **fields: Any) -> Self:
@@ -126,7 +131,7 @@ class Decoder:
     ) -> jax.Array | tuple[jax.Array, KVCache]:
         """Logits [batch, time, vocab] for tokens [batch, time]; with a cache, also the new cache.
 
-        The options, `key` and `mask`, are those of `features`.
+        The options, `key`, `mask` and `segment_ids`, are those of `features`.
         """
         x, cache = self.features(params, tokens, cache=cache, **options)
         return self.logits(params, x) if cache is None else (self.logits(params, x), cache)
@@ -138,13 +143,15 @@ class Decoder:
         *,
         key: jax.Array | None = None,
         mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
         cache: KVCache | None = None,
     ) -> tuple[jax.Array, KVCache | None]:
         """The forward pass up to the head: [batch, time, width], and the cache if one was given.
 
         `key` turns dropout on. `mask` [batch, time] is False at padding, on either side;
-        positions count each row's real tokens. With a `cache`, the tokens follow those in it,
-        and a real token that does not fit gives NaN.
+        positions count each row's real tokens. Wherever `segment_ids` [batch, time] change, a new
+        document starts: its positions restart, and it sees nothing before it. With a `cache`, the
+        tokens follow those in it, and a real token that does not fit gives NaN.
         """
         x = self._embedding(self.vocab).apply(params["tokens"], tokens)
         real = None if mask is None else jnp.asarray(mask, bool)
@@ -155,6 +162,12 @@ class Decoder:
         if cache is not None:
             ends += cache.lengths[:, None]
             cache = replace(cache, lengths=ends[:, -1].astype(cache.lengths.dtype))
+        where: dict[str, Any] = {"mask": real}
+        if segment_ids is not None:
+            if cache is not None:
+                raise InputError("A cache holds one document a row, so it takes no segment_ids.")
+            ids = check_integers("segment_ids", segment_ids, x.shape[:2])
+            where["segment_ids"], ends = _restarted(ids, ends, counted)
         positions = jnp.clip(ends - 1, 0)  # [batch or 1, time]
         if self.positions == "learned":
             x += jnp.take(params["positions"]["embedding"], positions, axis=0, mode="clip")
@@ -165,18 +178,7 @@ class Decoder:
             x = ops.dropout(x, self.dropout, first)
             keys = jax.random.split(rest, (self.depth, 2))
 
-        def block(carry: Any, inputs: Any) -> tuple[Any, None]:
-            return self._block(*carry, *inputs, positions=positions, mask=real), None
-
-        if isinstance(params["blocks"], list):
-            x, cache = _one_by_one(jax.jit(block), x, cache, params["blocks"], keys)
-        else:
-            (x, cache), _ = jax.lax.scan(
-                block,
-                (x, cache),
-                (params["blocks"], jnp.arange(self.depth), keys),
-                unroll=cache is None and self.depth <= _UNROLL_DEPTH,
-            )
+        x, cache = self._blocks(params["blocks"], x, cache, keys, positions=positions, **where)
         x = self._norm.apply(params["final_norm"], x)
         if cache is not None:
             x = jnp.where((counted * ends > cache.capacity)[..., None], jnp.nan, x)
@@ -187,7 +189,8 @@ class Decoder:
         kernel = params["tokens"]["embedding"].T if self.tied_head else params["head"]["kernel"]
         form = narrow("linear", self.implementation)
         bias = params["head"]["bias"] if self.head_bias else None
-        return ops.linear(features, kernel, bias, precision=self.precision, implementation=form)
+        x = lower(features, self.precision)
+        return ops.linear(x, kernel, bias, precision=self.precision, implementation=form)
 
     def _init_block(self, key: jax.Array) -> Params:
         attention, feed_forward = jax.random.split(key)
@@ -197,6 +200,24 @@ class Decoder:
             "feed_forward_norm": self._norm.init(key),
             "feed_forward": self._feed_forward.init(feed_forward),
         }
+
+    def _blocks(
+        self, params: Any, x: jax.Array, cache: KVCache | None, keys: Any, **where: Any
+    ) -> tuple[jax.Array, KVCache | None]:
+        if isinstance(params, list):
+            return _one_by_one(jax.jit(partial(self._block, **where)), x, cache, params, keys)
+        stack, gather = layer_by_layer(params)
+
+        def block(carry: Any, inputs: Any) -> tuple[Any, None]:
+            (x, cache), (own, layer, keys) = carry, inputs
+            return self._block(x, cache, gather(own), layer, keys, **where), None
+
+        return jax.lax.scan(
+            jax.checkpoint(block) if self.remat else block,
+            (x, cache),
+            (stack, jnp.arange(self.depth), keys),
+            unroll=cache is None and self.depth <= _UNROLL_DEPTH,
+        )[0]
 
     def _block(
         self,
@@ -315,6 +336,13 @@ class Decoder:
             )
 
 
+def _restarted(ids: jax.Array, ends: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A number for each run of equal ids, and the count of real tokens within the run."""
+    starts = jnp.diff(ids, axis=1, prepend=ids[:, :1]) != 0
+    before = jax.lax.cummax(jnp.where(starts, ends - counted, 0), axis=1)
+    return jnp.cumsum(starts, axis=1), ends - before
+
+
 def _one_by_one(
     block: Any, x: jax.Array, cache: KVCache | None, blocks: list[Params], keys: jax.Array | None
 ) -> tuple[jax.Array, KVCache | None]:
@@ -322,7 +350,7 @@ def _one_by_one(
     layers = []
     for n, params in enumerate(blocks):
         own = cache and replace(cache, keys=cache.keys[n], values=cache.values[n])
-        (x, own), _ = block((x, own), (params, 0, None if keys is None else keys[n]))
+        x, own = block(x, own, params, 0, None if keys is None else keys[n])
         layers.append(own)
     return x, cache and replace(
         cache, keys=[c.keys for c in layers], values=[c.values for c in layers]

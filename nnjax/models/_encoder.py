@@ -13,7 +13,7 @@ from nnjax._tree import Params
 from nnjax.errors import InputError
 from nnjax.layers import Embedding, FeedForward, LayerNorm, SelfAttention
 from nnjax.layers._feed_forward import ACTIVATIONS
-from nnjax.ops._linear import PRECISIONS
+from nnjax.ops._precision import PRECISIONS
 
 POOLINGS = ("mean", "first", "max")
 

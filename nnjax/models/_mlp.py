@@ -14,7 +14,7 @@ from nnjax._tree import Params
 from nnjax.layers import Linear
 from nnjax.ops._activation import ELEMENTWISE
 from nnjax.ops._choice import narrow
-from nnjax.ops._linear import PRECISIONS
+from nnjax.ops._precision import PRECISIONS
 from nnjax.reference._arguments import check_rows, layer_activations
 
 _GATES = {"glu": "sigmoid", "swiglu": "silu"}

@@ -17,10 +17,14 @@ def gelu(x: jax.Array, *, approximate: bool = False, implementation: str = "auto
     0.8413
     """
     form = choose(Work("gelu"), implementation, plain=_plain, xla=_xla)
-    return form(widen(x), approximate).astype(x.dtype)
+    return form(x, approximate)
 
 
 def _plain(x: jax.Array, approximate: bool) -> jax.Array:
+    return _formula(widen(x), approximate).astype(x.dtype)
+
+
+def _formula(x: jax.Array, approximate: bool) -> jax.Array:
     if approximate:
         return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))

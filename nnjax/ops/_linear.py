@@ -12,8 +12,8 @@ from nnjax.native._library import library
 from nnjax.ops._activation import ELEMENTWISE
 from nnjax.ops._choice import Form, Work, choose
 from nnjax.ops._packed import Packed
+from nnjax.ops._precision import PRECISIONS, factor_dtype, result_dtype
 
-PRECISIONS = ("f32", "bf16")
 _Operands = tuple[jax.Array, jax.Array]
 
 
@@ -29,9 +29,9 @@ def linear(
 ) -> jax.Array:
     """`activation(x @ kernel + bias) * gate`, for x [..., inputs] and kernel [inputs, outputs].
 
-    `activation` is identity, relu, relu_squared, silu, sigmoid or tanh. With `precision="bf16"`
-    the factors of each product, forward and backward, are rounded to bfloat16. The sums, the
-    result and the gradients keep the inputs' dtype.
+    `activation` is identity, relu, relu_squared, silu, sigmoid or tanh. With a `precision` of
+    `bf16` or `fp16` the factors of each product, forward and backward, are rounded to it. The
+    result has the dtype of an `x` that is already in that precision, and else the inputs'.
 
     >>> linear(jnp.ones((5, 2)), jnp.ones((2, 3))).shape
     (5, 3)
@@ -41,10 +41,13 @@ def linear(
 
     def unfused(product: Form) -> jax.Array:
         matrix = kernel.unpack() if isinstance(kernel, Packed) else kernel
-        dtype = jnp.result_type(x, matrix)
-        factors = jnp.bfloat16 if precision == "bf16" else dtype
-        y = product(jnp.asarray(x, dtype), jnp.asarray(matrix, dtype), factors)
-        y = ELEMENTWISE[activation](y if bias is None else y + bias)
+        dtype = result_dtype(x, precision, matrix)
+        y = product(
+            jnp.asarray(x, dtype), jnp.asarray(matrix, dtype), factor_dtype(precision, dtype)
+        )
+        if bias is not None:  # broadcast before it is rounded, so that its gradient is summed wide
+            y += jnp.broadcast_to(bias, y.shape).astype(result_dtype(y, precision, bias))
+        y = ELEMENTWISE[activation](y)
         return y if gate is None else y * gate
 
     forms: dict[str, Form] = {"plain": partial(unfused, _plain), "xla": partial(unfused, _xla)}

@@ -10,8 +10,9 @@ from nnjax._checks import check_choice
 from nnjax.errors import InputError
 from nnjax.ops._choice import Form, Work, choose
 from nnjax.ops._gelu import gelu
-from nnjax.ops._linear import PRECISIONS, linear, native
+from nnjax.ops._linear import linear, native
 from nnjax.ops._packed import Packed
+from nnjax.ops._precision import PRECISIONS, factor_dtype, result_dtype
 
 
 def linear_gelu(
@@ -34,8 +35,8 @@ def linear_gelu(
             "linear_gelu expects x [..., inputs], kernel [inputs, outputs] and bias [outputs]; "
             f"got {x.shape}, {kernel.shape} and {None if bias is None else bias.shape}."
         )
-    dtype = jnp.result_type(x, kernel.dtype, *([] if bias is None else [bias]))
-    factors = jnp.dtype(jnp.bfloat16 if precision == "bf16" else jnp.result_type(x, kernel.dtype))
+    dtype = result_dtype(x, precision, kernel.dtype, *([] if bias is None else [bias]))
+    factors = factor_dtype(precision, jnp.result_type(x, kernel.dtype))
 
     def unfused(form: str) -> jax.Array:
         z = linear(x, kernel, bias, precision=precision, implementation=form)

@@ -2,5 +2,6 @@
 
 from nnjax.runtime._backend import BACKENDS, Backend, select_backend
 from nnjax.runtime._boundary import Boundary, Fetched, batch
+from nnjax.runtime._cluster import join
 
-__all__ = ["BACKENDS", "Backend", "Boundary", "Fetched", "batch", "select_backend"]
+__all__ = ["BACKENDS", "Backend", "Boundary", "Fetched", "batch", "join", "select_backend"]

@@ -41,13 +41,22 @@ class Boundary:
         self._waits: list[Tree] = []
         self._open = False
 
-    def put(self, tree: Tree, *, split: bool = False) -> Tree:
-        """Place a tree on the backend: whole on each device, or `split` along axis 0."""
+    def put(self, tree: Tree, *, split: bool = False, sharded: bool = False) -> Tree:
+        """Place a tree on the backend, by default whole on each device.
+
+        `split` is for a batch: the devices share its rows, and each process gives only its own.
+        `sharded` is for parameters, as in `Backend.sharded`; each process gives them whole.
+        """
         self._require_open()
-        return map_named(lambda name, leaf: self._put(name, leaf, split), tree)
+        if split and sharded:
+            raise InputError("A tree is either split by rows or sharded; ask for only one.")
+        return map_named(lambda name, leaf: self._put(name, leaf, split, sharded), tree)
 
     def fetch(self, tree: Tree) -> Fetched:
-        """Ask for a tree. Nothing waits, and nothing is read, until the boundary closes."""
+        """Ask for a tree. Nothing waits, and nothing is read, until the boundary closes.
+
+        What is spread over several processes comes back whole, and all of them must ask for it.
+        """
         self._require_open()
         self._fetches.append((handle := Fetched(), tree))
         return handle
@@ -87,32 +96,53 @@ class Boundary:
         if not self._open:
             raise NnjaxError("This boundary is closed: use it inside `with nnjax.batch(...)`.")
 
-    def _put(self, name: str, leaf: Any, split: bool) -> jax.Array:
-        if isinstance(leaf, jax.Array):
-            return jax.device_put(leaf, self._sharding(name, leaf.shape, split))
-        copy = _snapshot(name, leaf)
-        return self._give(copy, self._sharding(name, copy.shape, split))
+    def _put(self, name: str, leaf: Any, split: bool, sharded: bool) -> jax.Array:
+        is_array, spread = isinstance(leaf, jax.Array), self.backend.share[1] > 1
+        if is_array and spread and leaf.is_fully_addressable:  # it joins the job through the host
+            if is_key(leaf):
+                bits = self._put(name, jax.random.key_data(leaf), split, False)
+                return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
+            leaf, is_array = self._read(leaf), False
+        leaf = leaf if is_array else _snapshot(name, leaf)
+        if split and leaf.shape:
+            self._check_rows(name, len(leaf))
+            sharding = self.backend.split
+        else:
+            sharding = self.backend.sharded(leaf) if sharded else self.backend.replicated
+        if is_array:
+            return jax.device_put(leaf, sharding)
+        return self._give(leaf, sharding, own_rows=split and leaf.ndim > 0)
 
-    def _give(self, array: np.ndarray, sharding: Sharding | None = None) -> jax.Array:
+    def _give(
+        self, array: np.ndarray, sharding: Sharding | None = None, own_rows: bool = False
+    ) -> jax.Array:
         """Upload an array that nobody will write again, since a CPU may use it where it lies."""
-        placed = jax.device_put(array, sharding or self.backend.replicated)
+        sharding, (_, processes) = sharding or self.backend.replicated, self.backend.share
         self.counts.uploads += 1
         self.counts.upload_bytes += array.nbytes
-        return placed
+        if processes == 1:
+            return jax.device_put(array, sharding)
+        # JAX's own helpers would compare the processes' copies, or count as implicit transfers.
+        devices, shape = self.backend.local_devices, array.shape
+        if own_rows:
+            shape, parts = (processes * len(array), *shape[1:]), np.split(array, len(devices))
+        else:
+            parts = [array[sharding.devices_indices_map(shape)[device]] for device in devices]
+        shards = jax.device_put(parts, list(devices))
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
-    def _sharding(self, name: str, shape: tuple[int, ...], split: bool) -> Sharding:
-        if not (split and shape):
-            return self.backend.replicated
-        if shape[0] % (count := len(self.backend.devices)):
+    def _check_rows(self, name: str, rows: int) -> None:
+        if rows % (count := len(self.backend.local_devices)):
             raise InputError(
-                f"The batch leaf {name!r} has {shape[0]} rows, which {count} devices cannot "
+                f"The batch leaf {name!r} has {rows} rows, which {count} devices cannot "
                 f"share equally. Use a multiple of {count}, or fewer devices."
             )
-        return self.backend.split
 
     def _read(self, leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array) or is_key(leaf):
             return leaf
+        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            leaf = jax.device_put(leaf, self.backend.replicated)
         self.counts.readbacks += 1
         self.counts.readback_bytes += leaf.nbytes
         # On CPU `device_get` returns a view, which would keep the buffer from being donated.

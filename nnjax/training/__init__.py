@@ -2,17 +2,24 @@
 
 from nnjax.training._evaluate import evaluate
 from nnjax.training._fit import OutOfBatchesError, Run, fit
+from nnjax.training._logs import JsonLines, Profile, TensorBoard
 from nnjax.training._optimizers import decay_mask, make_optimizer, make_schedule
+from nnjax.training._speed import Speed, flops_per_token
 from nnjax.training._state import TrainState, init_state
 from nnjax.training._step import make_step
 
 __all__ = [
+    "JsonLines",
     "OutOfBatchesError",
+    "Profile",
     "Run",
+    "Speed",
+    "TensorBoard",
     "TrainState",
     "decay_mask",
     "evaluate",
     "fit",
+    "flops_per_token",
     "init_state",
     "make_optimizer",
     "make_schedule",

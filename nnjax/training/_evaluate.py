@@ -10,7 +10,9 @@ from nnjax import runtime
 from nnjax._tree import Tree
 from nnjax.errors import InputError
 from nnjax.runtime import Backend
+from nnjax.runtime._gathering import gathered
 from nnjax.telemetry import Counts
+from nnjax.training._placement import take_devices
 from nnjax.training._step import LossFn, call_loss
 
 _BATCHES_PER_SYNC = 32
@@ -24,24 +26,28 @@ def evaluate(
     model_state: Tree = None,
     backend: str | Backend = "auto",
     devices: int | None = None,
+    placement: str = "data",
     counts: Counts | None = None,
     progress: Callable[[int], None] = lambda batches: None,
 ) -> float:
     """The mean loss over `batches`, each counted by its `metrics["weight"]` if there is one.
 
     `loss_fn` is as in `make_step`, and is given None for its key, which turns dropout off.
+    `devices`, `placement` and each process's share of a batch are as in `fit`.
 
     >>> evaluate(lambda params, batch, key: params * batch, 2.0, [1.0, 3.0])
     4.0
     """
-    backend, counts = runtime.select_backend(backend, devices), counts or Counts()
+    backend, counts = take_devices(backend, devices, placement), counts or Counts()
+    sharded = placement == "fsdp"
     with runtime.batch(backend, counts=counts) as boundary:
-        params, model_state = boundary.put((params, model_state))
+        params, model_state = boundary.put(params, sharded=sharded), boundary.put(model_state)
+    score = partial(_score, loss_fn, backend, sharded, params, model_state)
     remaining, done, total, weight = iter(batches), 0, 0.0, 0.0
     while True:
         with runtime.batch(backend, counts=counts) as boundary:
             results = [
-                boundary.fetch(_score(loss_fn, params, model_state, boundary.put(b, split=True)))
+                boundary.fetch(score(boundary.put(b, split=True)))
                 for b in islice(remaining, _BATCHES_PER_SYNC)
             ]
         if not results:
@@ -56,7 +62,10 @@ def evaluate(
     return total / weight
 
 
-@partial(jax.jit, static_argnums=0)
-def _score(loss_fn: LossFn, params: Tree, model_state: Tree, batch: Tree) -> jax.Array:
-    loss, (metrics, _) = call_loss(loss_fn, params, model_state, batch, None)
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _score(
+    loss_fn: LossFn, backend: Backend, sharded: bool, params: Tree, model_state: Tree, batch: Tree
+) -> jax.Array:
+    with gathered(params, backend.sharded(params) if sharded else None) as whole:
+        loss, (metrics, _) = call_loss(loss_fn, whole, model_state, batch, None)
     return jax.numpy.array([loss, metrics.get("weight", 1)], jax.numpy.float32)

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -15,7 +15,10 @@ from nnjax._checks import check_int
 from nnjax._tree import Tree, restore
 from nnjax.errors import InputError, NonFiniteError
 from nnjax.runtime import Backend
+from nnjax.runtime._cluster import largest
 from nnjax.telemetry import Counts
+from nnjax.training._memory import memory_explained, planned_bytes, require_room
+from nnjax.training._placement import take_devices
 from nnjax.training._state import TrainState, init_state
 from nnjax.training._step import LossFn, Metrics, make_step
 
@@ -42,6 +45,9 @@ class Run:
         return statistics.median(times) if times else None
 
 
+Callback = Callable[[Run], object]
+
+
 class OutOfBatchesError(InputError):
     """The batches ended before the last step. `run` holds the training up to there."""
 
@@ -53,6 +59,7 @@ class OutOfBatchesError(InputError):
         self.run = run
 
 
+@memory_explained()
 def fit(
     loss_fn: LossFn,
     params: Tree,
@@ -63,36 +70,46 @@ def fit(
     key: jax.Array | None = None,
     backend: str | Backend = "auto",
     devices: int | None = None,
+    placement: str = "data",
     accumulate: int = 1,
     clip_norm: float | None = None,
     frozen: Sequence[str] = (),
+    loss_scaling: bool = False,
     model_state: Tree = None,
     resume: Tree = None,
+    donate: bool = False,
     log_every: int = 10,
-    callback: Callable[[Run], None] | None = None,
+    callback: Callback | Sequence[Callback] | None = None,
     should_stop: Callable[[], bool] | None = None,
     counts: Counts | None = None,
 ) -> Run:
     """Train until step `steps`, with the parameters and optimizer state resident on a backend.
 
-    `loss_fn`, `optimizer`, `accumulate`, `clip_norm` and `frozen` are as in `make_step`. The
-    caller's arrays are copied once and stay usable.
+    `loss_fn`, `optimizer`, `accumulate`, `clip_norm` and `frozen` are as in `make_step`, and
+    `loss_scaling` as in `init_state`. The caller's arrays are copied once and stay usable.
 
     Args:
-        batches: an iterable of batches, or a function from the step (from 0) to its batch.
+        batches: an iterable of batches, or a function from the step (from 0) to its batch. With
+            several processes, each gives its own share of the rows.
         key: the source of each step's key; by default `jax.random.key(0)`.
-        devices: split each batch's rows over this many local devices.
+        devices: split each batch's rows over this many devices. By default one, and all of them
+            with `fsdp` or with several processes.
+        placement: `data` keeps the whole model on each device. `fsdp` gives each a share of the
+            parameters and of the optimizer's state.
         model_state: state that is carried but not trained, such as running statistics.
         resume: an earlier `run.state`, or the `state` of a loaded checkpoint, to go on from.
+        donate: give up those of `params` and `resume` that are on the backend, to save the copy.
         log_every: metrics are read after the first step, the last, and each multiple of this.
-        callback: called at each logging point. The next step reuses the memory of
-            `run.params` and `run.state`, so fetch or copy what must outlive the call.
-        should_stop: asked after each step; True makes that step the last.
+        callback: a function of the run, or several, called at each logging point. The next step
+            reuses the memory of `run.params` and `run.state`, so fetch what must outlive the call.
+        should_stop: asked after each step; True makes that step the last. Several processes are
+            asked only at logging points, and stop together if one says so.
         counts: counters to add to, instead of fresh ones.
 
     Raises:
         NonFiniteError: at the first logging point after a loss or gradient that is not finite,
             before `callback` can save anything.
+        OutOfMemoryError: naming the arguments that help.
 
     >>> def loss_fn(params, batch, key):
     ...     return (params["w"] - batch) ** 2
@@ -112,40 +129,53 @@ def fit(
             f"There are {len(batches)} batches for {steps} steps. "
             "Repeat them with itertools.cycle, or lower steps."
         )
-    backend = runtime.select_backend(backend, devices)
-    step_fn = make_step(
+    backend, sharded = take_devices(backend, devices, placement), placement == "fsdp"
+    callbacks = [callback] if callable(callback) else callback or ()
+
+    def begin(params: Tree, key: jax.Array | None, model_state: Tree) -> TrainState:
+        key = jax.random.key(0) if key is None else key
+        options: dict[str, Any] = {"frozen": frozen, "loss_scaling": loss_scaling}
+        return init_state(params, optimizer, key, model_state, **options)
+
+    boundary = runtime.batch(backend, counts=counts)
+    run = _start(begin, (params, key, model_state), resume, boundary, sharded, donate)
+    if run.step > steps:
+        raise InputError(f"The run is at step {run.step}, past steps={steps}; raise steps.")
+    step_fn: Any = make_step(
         loss_fn,
         optimizer,
         accumulate=accumulate,
         clip_norm=clip_norm,
         frozen=frozen,
         donate=backend.donates,
-        sharding=backend.replicated,
+        sharding=_layout(run.params, run.state, backend, sharded),
     )
-    run = _start(params, optimizer, key, model_state, resume, backend, counts or Counts())
-    if run.step > steps:
-        raise InputError(f"The run is at step {run.step}, past steps={steps}; raise steps.")
 
     feed = _feed(batches, range(run.step, steps), run)
     batch = next(feed, _END)
     logged_step, logged_time = run.step, time.perf_counter()
     if batch is not _END:
         # Lowering reads the arrays that loss_fn closes over, which on a GPU the guard would refuse.
-        step_fn.lower(run.params, run.state, batch)  # type: ignore[attr-defined]
+        lowered = step_fn.lower(run.params, run.state, batch)
+        if backend.name == "cpu":
+            require_room(planned_bytes(lowered.compile()), backend)
     while batch is not _END:
         with jax.transfer_guard("disallow"):
             run.params, run.state, metrics = step_fn(run.params, run.state, batch)
         run.step += 1
-        stopping = should_stop is not None and should_stop()
+        logging = run.step % log_every == 0 or not run.history
+        stopping = False
+        if should_stop is not None and (logging or backend.share[1] == 1):
+            stopping = bool(largest(should_stop(), backend, run.telemetry))
         # The step runs asynchronously, so the next batch is made and uploaded meanwhile.
         batch = _END if stopping else next(feed, _END)
 
-        if batch is _END or run.step % log_every == 0 or not run.history:
+        if logging or batch is _END:
             row = _read(run, metrics)
             seconds = (time.perf_counter() - logged_time) / (run.step - logged_step)
             run.history.append(row | {"step": run.step, "step_seconds": seconds})
-            if callback is not None:
-                callback(run)
+            for call in callbacks:
+                call(run)
             logged_step, logged_time = run.step, time.perf_counter()
         if stopping:
             return run
@@ -154,34 +184,45 @@ def fit(
     return run
 
 
+def _layout(params: Tree, state: TrainState, backend: Backend, sharded: bool) -> Any:
+    if not sharded:
+        return backend.replicated
+    whole = jax.tree.map(lambda _: backend.replicated, state)
+    return backend.sharded(params), replace(whole, optimizer=backend.sharded(state.optimizer))
+
+
 def _start(
-    params: Tree,
-    optimizer: optax.GradientTransformation,
-    key: jax.Array | None,
-    model_state: Tree,
+    begin: Callable[..., TrainState],
+    given: tuple[Tree, jax.Array | None, Tree],
     resume: Tree,
-    backend: Backend,
-    counts: Counts,
+    boundary: runtime.Boundary,
+    sharded: bool,
+    donate: bool,
 ) -> Run:
     """Put the parameters and state on the backend, in buffers that the run may donate."""
+    (params, key, model_state), backend, counts = given, boundary.backend, boundary.counts
+    donated = (0, 1) if donate and backend.donates else ()
 
     def own(params: Tree, state: TrainState) -> tuple[Tree, TrainState]:
         # Dropping weak types here keeps the second step from compiling again.
         return jax.tree.map(lambda x: jnp.array(x, x.dtype), (params, state))
 
     def fresh(params: Tree, key: jax.Array | None, model_state: Tree) -> tuple[Tree, TrainState]:
-        key = jax.random.key(0) if key is None else key
-        return own(params, init_state(params, optimizer, key, model_state))
+        return own(params, begin(params, key, model_state))
 
-    with runtime.batch(backend, counts=counts) as boundary:
-        params, key, model_state = boundary.put((params, key, model_state))
-        if resume is None:
-            prepare = jax.jit(fresh, out_shardings=backend.replicated)
-            params, state = prepare(params, key, model_state)
-            return Run(params, state, 0, backend, counts)
+    with boundary:
+        params = boundary.put(params, sharded=sharded)
+        key, model_state = boundary.put((key, model_state))
         _, template = jax.eval_shape(fresh, params, key, model_state)
+        layout = _layout(params, template, backend, sharded)
+        if resume is None:
+            params, state = jax.jit(fresh, out_shardings=layout, donate_argnums=donated[:1])(
+                params, key, model_state
+            )
+            return Run(params, state, 0, backend, counts)
         state = restore(template, resume, "The state to resume does not fit this optimizer")
-        params, state = jax.jit(own, out_shardings=backend.replicated)(params, boundary.put(state))
+        state = boundary.put(state, sharded=sharded)
+        params, state = jax.jit(own, out_shardings=layout, donate_argnums=donated)(params, state)
         step = boundary.fetch(state.step)
     return Run(params, state, int(step.value), backend, counts)
 

@@ -4,11 +4,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from nnjax import formats
-from nnjax.errors import CheckpointError
+from nnjax.errors import CheckpointError, InputError
 from nnjax.formats._checkpoint import read_manifest
 from nnjax.telemetry import Counts
 from nnjax.training._recipe import Recipe
+
+_STORED = ("encoding", "source", "devices", "precision", "placement", "remat", "loss_chunk")
 
 
 class Watcher:
@@ -32,21 +33,29 @@ class Job:
     texts: tuple[Path, ...]
     out: Path
     encoding: str | None = None
-    # These two decide the rounding, so they are stored. None chooses for the machine.
+    source: str | None = None  # the model to fine-tune
+    # These decide the rounding, so they are stored. None chooses for the machine.
     devices: int | None = None
     precision: str | None = None
+    placement: str = "data"
+    remat: bool = False
+    loss_chunk: int = 0
     kernels: str = "auto"  # the model's `implementation`, which belongs to the machine
-    saved: formats.Loaded | None = None  # the checkpoint to go on from
+    resumes: str | None = None  # to go on from the checkpoint in `out`: the digest of its text
+
+    def require_same_text(self, digest: str) -> None:
+        if self.resumes not in (None, digest):
+            raise InputError(
+                f"The text is not the one that {self.out} was trained on, so the run cannot be "
+                "resumed. Name the original files, or start a new run."
+            )
 
     def settings(self) -> dict[str, Any]:
         """What a checkpoint stores for `stored_in`."""
         return {
             "recipe": asdict(self.recipe),
             "texts": [str(path.absolute()) for path in self.texts],
-            "encoding": self.encoding,
-            "devices": self.devices,
-            "precision": self.precision,
-        }
+        } | {name: getattr(self, name) for name in _STORED}
 
     @classmethod
     def stored_in(cls, folder: Path) -> Self:
@@ -55,9 +64,8 @@ class Job:
         try:
             stored = manifest["metadata"]["training"]
             texts, recipe = tuple(map(Path, stored["texts"])), Recipe(**stored["recipe"])
-            return cls(
-                recipe, texts, folder, stored["encoding"], stored["devices"], stored["precision"]
-            )
+            how = {name: stored[name] for name in _STORED if name in stored}
+            return cls(recipe, texts, folder, resumes=stored["text_sha256"], **how)
         except (KeyError, TypeError):
             raise CheckpointError(
                 f"{folder} holds no settings of `nnjax train`, so it cannot be resumed here. "
@@ -72,13 +80,21 @@ class Report:
     steps: int
     planned_steps: int
     parameters: int
+    trained_parameters: int
     vocab: int
     backend: str
     devices: int
+    processes: int
+    placement: str
     precision: str
     step_seconds: float | None
     telemetry: Counts
+    chats: bool  # whether the data were conversations
     signal: int | None = None
+    tokens_per_second: float | None = None
+    flops_share: float | None = None
+    peak_flops: float | None = None
+    first_val_loss: float | None = None  # of the model that was fine-tuned
     val_loss: float | None = None
     val_bits_per_character: float | None = None
     sample: str | None = None

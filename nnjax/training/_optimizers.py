@@ -26,7 +26,11 @@ def decay_mask(params: Tree) -> Tree:
     >>> decay_mask({"kernel": jnp.ones((4, 2, 2)), "bias": jnp.ones((4, 2))})
     {'bias': False, 'kernel': True}
     """
-    return map_named(lambda name, _: name.split("/")[-1] in ("kernel", "embedding"), params)
+    return map_named(lambda name, _: _parts(name)[-1] in ("kernel", "embedding"), params)
+
+
+def _parts(name: str) -> list[str]:
+    return name.removesuffix("/value").split("/")  # Flax NNX wraps each leaf in a variable
 
 
 def make_optimizer(
@@ -89,7 +93,7 @@ def _muon_roles(params: Tree) -> Tree:
     untied = isinstance(params, dict) and "head" in params
 
     def role(name: str, _: jax.Array) -> str:
-        parts = name.split("/")
+        parts = _parts(name)
         if parts[-1] == "kernel" and parts[0] != "head":
             return "matrix"
         return "embedding" if parts[-1] == "embedding" and untied else "other"

@@ -12,6 +12,8 @@ from nnjax.training._optimizers import OPTIMIZERS, SCHEDULES, make_optimizer, ma
 
 TOKENIZERS = ("chars", "bytes", "bpe")
 _RATES = {"sgd": 0.5, "momentum": 0.1, "adamw": 2e-3, "muon": 0.02}
+_LORA_RATE = 1e-3
+SHAPE = ("style", "width", "depth", "heads", "kv_heads", "tokenizer")
 _STYLES: dict[str, Any] = {
     "gpt2": (Decoder.gpt2, {}),
     "nanogpt": (Decoder.gpt2, {"bias": False, "activation": "gelu"}),
@@ -23,16 +25,19 @@ _STYLES: dict[str, Any] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """A model, a tokenizer and a way to train them. Each field is a flag of `nnjax train`."""
+    """A model, a tokenizer and a way to train them. Each field is a flag of `nnjax train`.
 
-    style: str
-    width: int
-    depth: int
-    heads: int
+    A recipe for fine-tuning has None for the fields in `SHAPE`, which its source decides.
+    """
+
+    style: str | None
+    width: int | None
+    depth: int | None
+    heads: int | None
     kv_heads: int | None = None
     context: int
     dropout: float = 0.0
-    tokenizer: str = "chars"
+    tokenizer: str | None = "chars"
     vocab: int = 1024  # the most tokens that bpe may learn
     optimizer: str
     learning_rate: float
@@ -46,10 +51,11 @@ class Recipe:
     steps: int
     seed: int = 0
     val_fraction: float = 0.1
+    lora: int = 0  # the rank; 0 trains the model's own weights
+    freeze: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        check_choice("style", self.style, _STYLES)
-        check_choice("tokenizer", self.tokenizer, TOKENIZERS)
+        object.__setattr__(self, "freeze", tuple(self.freeze))  # JSON gives a list
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
         check_choice("schedule", self.schedule, SCHEDULES)
         check_int("vocab", self.vocab, low=256, high=1 << 20)
@@ -63,13 +69,21 @@ class Recipe:
         check_number("weight_decay", self.weight_decay, at_least=0)
         check_number("clip_norm", self.clip_norm, at_least=0)
         check_number("val_fraction", self.val_fraction, above=0, below=1)
-        self.model(self.vocab)  # an impossible shape is refused before any text is read
+        check_int("lora", self.lora, low=0)
+        check_int("context", self.context)
+        if self.style is not None:
+            check_choice("style", self.style, _STYLES)
+            check_choice("tokenizer", self.tokenizer, TOKENIZERS)
+            self.model(self.vocab)  # an impossible shape is refused before any text is read
 
     def adjust(self, **changes: Any) -> Self:
         """A copy with `changes`, and with the settings that depend on them brought along."""
         implied: dict[str, Any] = {}
         if changes.get("optimizer", self.optimizer) != self.optimizer:
-            implied["learning_rate"] = _RATES.get(changes["optimizer"], self.learning_rate)
+            rate = _RATES.get(changes["optimizer"], self.learning_rate)
+            implied["learning_rate"] = rate / (20 if self.style is None else 1)  # gentler to tune
+        elif changes.get("lora") and self.style is None and self.optimizer == "adamw":
+            implied["learning_rate"] = _LORA_RATE
         if "steps" in changes:
             implied["warmup"] = min(self.warmup, max(changes["steps"] // 10, 0))
         if "vocab" in changes and changes.get("tokenizer", self.tokenizer) != "bpe":
@@ -78,7 +92,7 @@ class Recipe:
 
     def model(self, vocab: int) -> Decoder:
         """The decoder, for the tokenizer's real size."""
-        family, fields = _STYLES[self.style]
+        family, fields = _STYLES[str(self.style)]
         names = ("width", "depth", "heads", "kv_heads", "context", "dropout")
         return family(vocab=vocab, **fields, **{name: getattr(self, name) for name in names})
 
@@ -88,6 +102,11 @@ class Recipe:
         return make_optimizer(
             self.optimizer, rate, weight_decay=self.weight_decay, beta2=self.beta2
         )
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The patterns for `fit`."""
+        return (*self.freeze, "base") if self.lora else self.freeze
 
     @property
     def tokens_per_step(self) -> int:
@@ -153,8 +172,22 @@ PRESETS = {
         schedule="cosine",
         warmup=700,
         weight_decay=0.1,
-        batch=4,
-        accumulate=128,
+        batch=32,
+        accumulate=16,
         steps=19073,
+    ),
+    "finetune": Recipe(
+        style=None,
+        width=None,
+        depth=None,
+        heads=None,
+        tokenizer=None,
+        context=512,
+        optimizer="adamw",
+        learning_rate=1e-4,
+        schedule="cosine",
+        warmup=20,
+        batch=2,
+        steps=200,
     ),
 }

@@ -1,5 +1,6 @@
 """What a run carries from step to step, besides its parameters."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from nnjax._tree import Tree
+from nnjax.training._frozen import Frozen
+from nnjax.training._loss_scale import LossScale
 
 
 @jax.tree_util.register_dataclass
@@ -21,11 +24,24 @@ class TrainState:
     # the host check every step while reading only now and then.
     diverged_at: jax.Array
     model_state: Tree = None
+    loss_scale: LossScale | None = None
 
 
 def init_state(
-    params: Tree, optimizer: optax.GradientTransformation, key: jax.Array, model_state: Tree = None
+    params: Tree,
+    optimizer: optax.GradientTransformation,
+    key: jax.Array,
+    model_state: Tree = None,
+    *,
+    frozen: Sequence[str] = (),
+    loss_scaling: bool = False,
 ) -> TrainState:
-    """The state before the first step."""
+    """The state before the first step. Give it the same `frozen` as `make_step`.
+
+    `loss_scaling` is for fp16, whose small gradients would otherwise vanish. The step then
+    multiplies the loss by a scale that it adapts, and skips an update whose gradient overflowed.
+    """
+    moments = optimizer.init(Frozen(params, frozen).hide(params))
+    scale = LossScale.start() if loss_scaling else None
     step, diverged_at = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-    return TrainState(optimizer.init(params), step, key, diverged_at, model_state)
+    return TrainState(moments, step, key, diverged_at, model_state, scale)

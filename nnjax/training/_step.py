@@ -1,7 +1,6 @@
 """One training step: gradients, accumulation, clipping and the update."""
 
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -11,8 +10,10 @@ import optax
 from jax.sharding import Sharding
 
 from nnjax._checks import check_int, check_number
-from nnjax._tree import Tree, map_named, named_leaves
+from nnjax._tree import Tree, map_named
 from nnjax.errors import InputError
+from nnjax.runtime._gathering import gathered
+from nnjax.training._frozen import Frozen
 from nnjax.training._state import TrainState
 
 Metrics = dict[str, Any]
@@ -28,7 +29,7 @@ def make_step(
     clip_norm: float | None = None,
     frozen: Sequence[str] = (),
     donate: bool = False,
-    sharding: Sharding | None = None,
+    sharding: Sharding | tuple[Tree, TrainState] | None = None,
 ) -> Step:
     """A jitted `step(params, state, batch) -> (params, state, metrics)`.
 
@@ -39,12 +40,15 @@ def make_step(
         accumulate: cut the batch's rows into this many micro-batches, to save memory. Each
             counts by its `metrics["weight"]`, if there is one, and otherwise equally.
         clip_norm: scale the gradients down to at most this global norm.
-        frozen: patterns such as `"tokens/*"` for the leaves that must not change.
+        frozen: patterns such as `"tokens/*"` for the leaves that must not change. They get
+            no gradient, and no optimizer state if `init_state` was given them too.
         donate: let the step reuse the memory of `params` and `state`, which invalidates them.
         sharding: where the results go. Left to XLA, a result may land elsewhere than the
-            argument that it replaces, and the next step would compile again.
+            argument that it replaces, and the next step would compile again. For fully sharded
+            training it is `backend.sharded((params, state))`.
 
-    The metrics are the loss function's, with `loss` and `grad_norm` (before clipping) added.
+    The metrics are the loss function's, with `loss` and `grad_norm` (before clipping) added, and
+    `loss_scale` if the state has one.
 
     >>> from nnjax.training import init_state
     >>> optimizer, params = optax.sgd(0.25), {"w": jnp.array(1.0)}
@@ -56,55 +60,63 @@ def make_step(
     check_int("accumulate", accumulate)
     if clip_norm is not None:
         check_number("clip_norm", clip_norm, above=0)
-    patterns = (frozen,) if isinstance(frozen, str) else tuple(frozen)
     update = optax.with_extra_args_support(optimizer).update
+    layout = sharding[0] if isinstance(sharding, tuple) else None
 
     def step(params: Tree, state: TrainState, batch: Tree) -> tuple[Tree, TrainState, Metrics]:
-        is_frozen = _match(params, patterns)
+        fixed, scale = Frozen(params, frozen), state.loss_scale
 
-        def objective(params: Tree, model_state: Tree, batch: Tree, key: jax.Array) -> Any:
-            params = jax.tree.map(
-                lambda fixed, leaf: jax.lax.stop_gradient(leaf) if fixed else leaf,
-                is_frozen,
-                params,
-            )
-            return call_loss(loss_fn, params, model_state, batch, key)
+        def objective(trained: Tree, model_state: Tree, batch: Tree, key: jax.Array) -> Any:
+            with gathered(fixed.restore(trained), layout) as whole:
+                loss, rest = call_loss(loss_fn, whole, model_state, batch, key)
+            return loss if scale is None else loss * scale.value, rest
 
-        def gradients(params: Tree) -> tuple[Tree, tuple[Metrics, Tree]]:
-            grad_fn = partial(jax.grad(objective, has_aux=True), params)
+        def gradients(trained: Tree) -> tuple[Tree, tuple[Metrics, Tree]]:
+            grad_fn = partial(jax.grad(objective, has_aux=True), trained)
             key = jax.random.fold_in(state.key, state.step)
             if accumulate == 1:
                 return grad_fn(state.model_state, batch, key)
             return _accumulate(grad_fn, state.model_state, batch, key, accumulate)
 
-        grads, (metrics, model_state) = gradients(params)
+        trained = fixed.hide(params)
+        grads, (metrics, model_state) = gradients(trained)
+        if scale is not None:
+            grads = _times(grads, 1 / scale.value)
         norm = jnp.sqrt(
             sum(jnp.sum(jnp.square(g.astype(jnp.float32))) for g in jax.tree.leaves(grads))
         )
         if clip_norm is not None:
-            scale = clip_norm / jnp.maximum(norm, clip_norm)
-            grads = jax.tree.map(lambda g: g * scale.astype(g.dtype), grads)
+            grads = _times(grads, clip_norm / jnp.maximum(norm, clip_norm))
 
         # Line searches and plateau schedules use the extra arguments; other optimizers drop them.
-        updates, optimizer_state = update(
+        updates, moments = update(
             grads,
             state.optimizer,
-            params,
+            trained,
             value=metrics["loss"],
             grad=grads,
-            value_fn=lambda params: gradients(params)[1][0]["loss"],
+            value_fn=lambda trained: gradients(trained)[1][0]["loss"],
         )
-        updated = optax.apply_updates(params, updates)
-        params = jax.tree.map(
-            lambda fixed, old, new: old if fixed else new, is_frozen, params, updated
-        )
+        updated, finite = optax.apply_updates(trained, updates), jnp.isfinite(norm)
+        metrics |= {"grad_norm": norm}
+        if scale is not None:
+            updated, moments = jax.tree.map(
+                partial(jnp.where, finite), (updated, moments), (trained, state.optimizer)
+            )
+            metrics |= {"loss_scale": scale.value}
+            scale, finite = scale.after(finite), finite | scale.can_fall
 
-        finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(norm)
+        finite &= jnp.isfinite(metrics["loss"])
         diverged_at = jnp.where(finite | (state.diverged_at > 0), state.diverged_at, state.step + 1)
-        state = TrainState(optimizer_state, state.step + 1, state.key, diverged_at, model_state)
-        return params, state, metrics | {"grad_norm": norm}
+        state = TrainState(moments, state.step + 1, state.key, diverged_at, model_state, scale)
+        return fixed.restore(updated), state, metrics
 
-    return jax.jit(step, donate_argnums=(0, 1) if donate else (), out_shardings=sharding)
+    results = (*sharding, sharding[1].step) if isinstance(sharding, tuple) else sharding
+    return jax.jit(step, donate_argnums=(0, 1) if donate else (), out_shardings=results)
+
+
+def _times(tree: Tree, factor: jax.Array) -> Tree:
+    return jax.tree.map(lambda leaf: leaf * factor.astype(leaf.dtype), tree)
 
 
 def call_loss(
@@ -164,19 +176,3 @@ def _accumulate(
     grads, metrics = jax.tree.map(lambda x: x / jnp.where(weight > 0, weight, 1), sums)
     grads = jax.tree.map(lambda g, leaf: g.astype(leaf.dtype), grads, like)
     return grads, (metrics | ({"weight": weight} if "weight" in metrics else {}), model_state)
-
-
-def _match(params: Tree, patterns: tuple[str, ...]) -> Tree:
-    """For each leaf, whether a pattern names it or a subtree that holds it."""
-
-    def matches(name: str, pattern: str) -> bool:
-        return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*")
-
-    names = list(named_leaves(params))
-    for pattern in patterns:
-        if not any(matches(name, pattern) for name in names):
-            raise InputError(
-                f"The frozen pattern {pattern!r} matches no leaf. Leaves have names such as "
-                f"{', '.join(names[:3])}."
-            )
-    return map_named(lambda name, _: any(matches(name, pattern) for pattern in patterns), params)

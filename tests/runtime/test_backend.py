@@ -12,12 +12,12 @@ def pretend(monkeypatch, *plugins):
     """A machine with these plugins, whose devices are the CPU's."""
     cpu = jax.local_devices(backend="cpu")
 
-    def local_devices(backend):
+    def devices(backend):
         if backend not in ("cpu", *plugins):
             raise RuntimeError(f"Unknown backend {backend}")
         return cpu
 
-    monkeypatch.setattr(jax, "local_devices", local_devices)
+    monkeypatch.setattr(jax, "devices", devices)
 
 
 def test_a_named_backend_holds_what_is_put(backend):

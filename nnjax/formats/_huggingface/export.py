@@ -20,12 +20,13 @@ from nnjax.formats._huggingface.files import CONFIG
 from nnjax.formats._huggingface.names import HEAD, parts
 from nnjax.formats._huggingface.tokenizer import tokenizer_files
 from nnjax.formats._huggingface.weights import WEIGHTS
-from nnjax.models import Decoder
+from nnjax.models import Decoder, LoRA
+from nnjax.models._lora import merged
 
 
 def export(
     path: str | os.PathLike[str],
-    model: Decoder,
+    model: Decoder | LoRA,
     params: Params,
     *,
     tokenizer: Tokenizer | None = None,
@@ -33,11 +34,13 @@ def export(
     """Write a new folder as GPT-2, Llama, Qwen2 or Qwen3, whichever fits, and return its class.
 
     The folder appears whole or not at all. If none fits, the error names what has no counterpart.
+    LoRA is merged into the kernels.
     """
-    if not isinstance(model, Decoder):
+    if not isinstance(model, Decoder | LoRA):
         raise InputError(f"Only a Decoder can be exported, not {type(model).__name__}.")
     params = restore(parameter_shapes(model), params, "The weights do not fit", any_float=True)
-    model = _with_spare_leaves(model, tokenizer)
+    decoder, params = merged(model, params)
+    model = _with_spare_leaves(decoder, tokenizer)
     config = _gpt2_config(model) if model.positions == "learned" else _llama_config(model)
     end_ids = list(getattr(tokenizer, "end_ids", ())) or None
     config |= {"tie_word_embeddings": model.tied_head, "dtype": "float32"}

@@ -1,0 +1,165 @@
+"""A job made definite: its model, its data and its devices. Nothing here compiles a step."""
+
+import json
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnjax import formats, ops, runtime
+from nnjax._tree import Tree
+from nnjax.decoding._text import check_tokenizer
+from nnjax.errors import InputError
+from nnjax.formats import _shards
+from nnjax.losses import next_token_loss
+from nnjax.models import Decoder, LoRA
+from nnjax.models._lora import merged
+from nnjax.runtime import Backend
+from nnjax.runtime._cluster import largest
+from nnjax.training import _sizing
+from nnjax.training._dataset import Dataset
+from nnjax.training._job import Job, Watcher
+from nnjax.training._reading import read_dataset
+from nnjax.training._recipe import Recipe
+
+_MANY_PASSES = 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`job` has every choice filled in, and `recipe` has a context that the model allows."""
+
+    job: Job
+    recipe: Recipe
+    model: Decoder | LoRA  # in float32, as the held-out loss always is
+    data: Dataset
+    backend: Backend
+    cost: _sizing.Cost
+
+    def loss(self, precision: str = "f32") -> Any:
+        """The loss function, computed in a precision."""
+        model = _running(self.model, precision=precision)
+        return next_token_loss(model, chunk=self.job.loss_chunk or None)
+
+
+def make_plan(job: Job, backend: Backend, watcher: Watcher) -> tuple[Plan, formats.Loaded | None]:
+    """The plan, and the checkpoint or pretrained model that it starts from."""
+    if job.placement == "fsdp" and backend.share[1] > 1:
+        _shards.orbax()  # now, and not when the first save is due
+    recipe, start = job.recipe, _starting_point(job, backend, watcher)
+    if start is not None:
+        model = LoRA(start.model, recipe.lora) if recipe.lora and not job.resumes else start.model
+        recipe = replace(recipe, context=min(recipe.context, decoder_of(model).context))
+    data = read_dataset(job, recipe, start.tokenizer if start else None, backend.share, watcher)
+    if start is None:
+        model = recipe.model(data.tokenizer.vocab_size)
+    model = _running(model, implementation=job.kernels, remat=job.remat, dropout=recipe.dropout)
+
+    cost = _sizing.estimate(recipe, model)
+    job = replace(
+        job,
+        devices=job.devices or _sizing.choose_devices(recipe, cost, backend, job.placement),
+        precision=job.precision or _sizing.choose_precision(backend),
+    )
+    _require_agreement(job, data, backend)
+    backend = runtime.select_backend(backend, job.devices)
+    _sizing.check_fits(recipe, decoder_of(model), cost, backend, job)
+    plan = Plan(job, recipe, model, data, backend, cost)
+    _describe(plan, watcher)
+    return plan, start
+
+
+def decoder_of(model: Decoder | LoRA) -> Decoder:
+    return model.base if isinstance(model, LoRA) else model
+
+
+def _running(model: Any, **how: Any) -> Any:
+    decoder = replace(decoder_of(model), **how)
+    return replace(model, base=decoder) if isinstance(model, LoRA) else decoder
+
+
+def _starting_point(job: Job, backend: Backend, watcher: Watcher) -> formats.Loaded | None:
+    watcher.stage("loading")
+    if job.resumes:
+        count = job.devices or _sizing.most_devices(job.recipe, backend)
+        onto = runtime.select_backend(backend, count) if job.placement == "fsdp" else None
+        return formats.load(job.out, onto=onto)
+    if job.source is None:
+        return None
+    loaded = formats.load(job.source)
+    model, params = merged(loaded.model, loaded.params)
+    if not isinstance(model, Decoder):
+        raise InputError(
+            f"{job.source} is a {type(model).__name__}, and --from takes a language model. "
+            "Train it from Python, with nnjax.fit."
+        )
+    if loaded.tokenizer is None:
+        raise InputError(
+            f"{job.source} has no tokenizer. Save it with nnjax.save(tokenizer=...), or put a "
+            "tokenizer.json in its Hugging Face folder."
+        )
+    check_tokenizer(loaded.tokenizer, model.vocab)
+    params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), params)
+    return formats.Loaded(model, params, loaded.tokenizer)
+
+
+def _require_agreement(job: Job, data: Dataset, backend: Backend) -> None:
+    """Processes that differ would hang, or quietly train on something else."""
+    settings = job.settings() | {"texts": data.digest, "source": None, "resumes": job.resumes}
+    mark = zlib.crc32(json.dumps(settings).encode()) >> 1
+    if largest(mark, backend) != -largest(-mark, backend):
+        raise InputError(
+            "The processes differ in their text or their settings. "
+            "Give each the same command, but for --process."
+        )
+
+
+def _describe(plan: Plan, watcher: Watcher) -> None:
+    job, recipe, data, cost = plan.job, plan.recipe, plan.data, plan.cost
+    source = str(job.texts[0]) if job.texts else "Python's language reference"
+    more = f" and {len(job.texts) - 1} more" if len(job.texts) > 1 else ""
+    size, kind = data.tokenizer.vocab_size, recipe.tokenizer or "the model's tokenizer"
+    watcher.say(
+        f"text     {source}{more}\ntokens   {data.train_tokens:,} to train on, "
+        f"{data.held_out_tokens:,} held out; {kind}, vocabulary {size:,}"
+    )
+    if recipe.tokenizer == "bpe" and size < recipe.vocab:
+        watcher.say(f"The text repeats too few pairs for a vocabulary of {recipe.vocab:,}.")
+    if (passes := recipe.steps * recipe.tokens_per_step / data.train_tokens) > _MANY_PASSES:
+        watcher.say(
+            f"The run reads the text {passes:,.0f} times over, so it may learn it by heart. "
+            "If the held-out loss rises, add text or lower --steps."
+        )
+
+    sharded = "; fully sharded" if job.placement == "fsdp" else ""
+    watcher.say(f"backend  {plan.backend}; {job.precision} products{sharded}")
+    if plan.backend.name != "cpu" or job.kernels != "auto":
+        watcher.say(f"kernels  {_kernels(plan)}")
+    decoder = decoder_of(plan.model)
+    trained = f", {cost.trained:,} of them trained" if cost.trained < cost.parameters else ""
+    watcher.say(
+        f"model    {job.source or recipe.style}, depth {decoder.depth}, width {decoder.width}, "
+        f"context {recipe.context}: {cost.parameters:,} parameters{trained}"
+    )
+    if plan.backend.name == "cpu" and cost.step_flops > 1e13:
+        watcher.say(
+            f"One step is {cost.step_flops / 1e12:,.0f} TFLOP, which takes a CPU minutes "
+            "or hours. Lower --accumulate or --batch, or use a GPU."
+        )
+
+
+def _kernels(plan: Plan) -> str:
+    """Each operation's form. A named one that cannot run raises here."""
+
+    def micro_batch(leaf: Tree) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((plan.recipe.batch, leaf.shape[1]), leaf.dtype)
+
+    batch = jax.tree.map(micro_batch, plan.data.probe)
+    with jax.default_device(plan.backend.local_devices[0]):
+        made = ops.explain(plan.loss(str(plan.job.precision)), plan.cost.shapes, batch)
+    users: dict[str, set[str]] = {}
+    for choice in made:
+        users.setdefault(choice.implementation.partition(":")[0], set()).add(choice.work.op)
+    return "; ".join(f"{form} for {', '.join(sorted(names))}" for form, names in users.items())
