@@ -3,7 +3,7 @@
 import importlib.util
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -32,13 +32,15 @@ def run(text: str, backend: Backend, modes: Sequence[str], rounds: int) -> list[
     windows = random_windows(ids, batch=RECIPE.batch, context=RECIPE.context)
     chosen = _sizing.choose_precision(backend)  # what `nnjax train` uses here comes first
     contestants = {
-        f"nnjax {precision}": _our_step(RECIPE, tokenizer.vocab_size, windows, backend, precision)
+        f"nnjax {precision}": our_step(RECIPE, tokenizer.vocab_size, windows, backend, precision)
         for precision in dict.fromkeys([chosen, "f32", "bf16"])
     }
     skipped = []
     for mode in modes:
         try:
-            contestants[f"torch {mode}"] = _peer_step(tokenizer.vocab_size, windows, backend, mode)
+            contestants[f"torch {mode}"] = peer_step(
+                RECIPE, tokenizer.vocab_size, windows, backend, mode
+            )
         except (ImportError, RuntimeError, AssertionError) as error:  # PyTorch raises all three
             skipped.append(skip("step", f"torch {mode}", backend.name, str(error)))
     timings = race({name: call for name, (call, _) in contestants.items()}, rounds)
@@ -62,7 +64,7 @@ def telemetry_cost(backend: Backend) -> Iterator[Row]:
     """The counters are too cheap to time alone, so the whole boundary that keeps them is timed."""
     recipe, counts = PRESETS["quick"], telemetry.Counts()
     batch = np.zeros((recipe.batch, recipe.context + 1), np.int32)
-    step, _ = _our_step(recipe, 65, lambda _: batch, backend, _sizing.choose_precision(backend))
+    step, _ = our_step(recipe, 65, lambda _: batch, backend, _sizing.choose_precision(backend))
     one = runtime.select_backend(backend, 1)
 
     def counted() -> None:
@@ -87,23 +89,30 @@ def telemetry_cost(backend: Backend) -> Iterator[Row]:
         )
 
 
-def _our_step(
-    recipe: Recipe, vocab: int, windows: Callable[[int], Any], backend: Backend, precision: str
+def our_step(
+    recipe: Recipe,
+    vocab: int,
+    windows: Callable[[int], Any],
+    backend: Backend,
+    precision: str,
+    kernels: str = "auto",
 ) -> _Contestant:
     """The step that `nnjax train` runs, from drawing the batch to reading the loss."""
     model, optimizer = recipe.model(vocab), recipe.make_optimizer()
     devices = _sizing.choose_devices(recipe, _sizing.estimate(recipe, model), backend)
     backend = runtime.select_backend(backend, devices)
     step = make_step(
-        next_token_loss(replace(model, precision=precision)),
+        next_token_loss(replace(model, precision=precision, implementation=kernels)),
         optimizer,
+        accumulate=recipe.accumulate,
         clip_norm=recipe.clip_norm,
         donate=backend.donates,
         sharding=backend.replicated,
     )
     placed = partial(jax.jit, out_shardings=backend.replicated)
     params = placed(lambda: model.init(jax.random.key(0)))()
-    state = placed(lambda params: init_state(params, optimizer, jax.random.key(0)))(params)
+    start = partial(init_state, loss_scaling=precision == "fp16")
+    state = placed(lambda params: start(params, optimizer, jax.random.key(0)))(params)
     numbers = itertools.count()
 
     def call() -> None:
@@ -117,14 +126,15 @@ def _our_step(
     return call, seconds(call)
 
 
-def _peer_step(
-    vocab: int, windows: Callable[[int], Any], backend: Backend, mode: str
+def peer_step(
+    recipe: Recipe, vocab: int, windows: Callable[[int], Any], backend: Backend, mode: str
 ) -> _Contestant:
     require_peer()
     from nnjax.bench import _torch_gpt
 
     device, numbers = PEER_DEVICES[backend.name], itertools.count()
-    step = _torch_gpt.make_step(_torch_gpt.GPT(vocab).to(device), device, mode)
+    setup = _torch_gpt.Setup(**{f.name: getattr(recipe, f.name) for f in fields(_torch_gpt.Setup)})
+    step = _torch_gpt.make_step(_torch_gpt.GPT(vocab, setup).to(device), device, mode)
 
     def call() -> None:
         number = next(numbers)

@@ -1,4 +1,4 @@
-"""The peer: nanoGPT's CPU recipe in PyTorch. It imports no JAX, so its process pays for none.
+"""The peer: nanoGPT's recipes in PyTorch. It imports no JAX, so its process pays for none.
 
 `python -m nnjax.bench._torch_gpt TEXT DEVICE MODE STEPS` trains and prints the held-out loss.
 """
@@ -6,6 +6,7 @@
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,51 +17,69 @@ from torch.nn import functional
 
 from nnjax.data import CharTokenizer, consecutive_windows, random_windows
 
-WIDTH, DEPTH, HEADS, CONTEXT, BATCH = 128, 4, 4, 64, 12
-STEPS, WARMUP, PEAK_RATE, FINAL_RATE = 2000, 100, 1e-3, 1e-4
+
+@dataclass(frozen=True)
+class Setup:
+    """A preset, as far as the peer needs it. The defaults are `nanogpt-cpu`."""
+
+    width: int = 128
+    depth: int = 4
+    heads: int = 4
+    context: int = 64
+    batch: int = 12
+    accumulate: int = 1
+    steps: int = 2000
+    warmup: int = 100
+    learning_rate: float = 1e-3
+    beta2: float = 0.99
+    style: str = "nanogpt"  # or "gpt2", with biases and the tanh form of GELU
+
+    def rate(self, step: int) -> float:
+        if step < self.warmup:
+            return self.learning_rate * (step + 1) / (self.warmup + 1)
+        done = min((step - self.warmup) / (self.steps - self.warmup), 1)
+        return self.learning_rate * (0.1 + 0.9 * (1 + math.cos(math.pi * done)) / 2)
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, setup: Setup) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(WIDTH, bias=False)
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.out = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.feed_forward_norm = nn.LayerNorm(WIDTH, bias=False)
-        self.up = nn.Linear(WIDTH, 4 * WIDTH, bias=False)
-        self.down = nn.Linear(4 * WIDTH, WIDTH, bias=False)
+        width, bias, self.heads = setup.width, setup.style == "gpt2", setup.heads
+        self.attention_norm = nn.LayerNorm(width, bias=bias)
+        self.qkv = nn.Linear(width, 3 * width, bias=bias)
+        self.out = nn.Linear(width, width, bias=bias)
+        self.feed_forward_norm = nn.LayerNorm(width, bias=bias)
+        self.up = nn.Linear(width, 4 * width, bias=bias)
+        self.gelu = nn.GELU("tanh" if setup.style == "gpt2" else "none")
+        self.down = nn.Linear(4 * width, width, bias=bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         parts = self.qkv(self.attention_norm(x)).chunk(3, dim=-1)
-        q, k, v = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(heads.transpose(1, 2).flatten(2))
-        return x + self.down(functional.gelu(self.up(self.feed_forward_norm(x))))
+        return x + self.down(self.gelu(self.up(self.feed_forward_norm(x))))
 
 
 class GPT(nn.Module):
-    def __init__(self, vocab: int) -> None:
+    def __init__(self, vocab: int, setup: Setup) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(vocab, WIDTH)
-        self.positions = nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(DEPTH)))
-        self.final_norm = nn.LayerNorm(WIDTH, bias=False)
+        self.setup = setup
+        self.tokens = nn.Embedding(vocab, setup.width)
+        self.positions = nn.Embedding(setup.context, setup.width)
+        self.blocks = nn.Sequential(*(Block(setup) for _ in range(setup.depth)))
+        self.final_norm = nn.LayerNorm(setup.width, bias=setup.style == "gpt2")
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
                 residual = name.endswith(("out.weight", "down.weight"))
-                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * DEPTH) if residual else 0.02)
+                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * setup.depth) if residual else 0.02)
+            elif name.endswith("bias"):
+                nn.init.zeros_(weight)
 
     def forward(self, inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         x = self.blocks(self.tokens(inputs) + self.positions.weight)
         logits = functional.linear(self.final_norm(x), self.tokens.weight)
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
-
-
-def rate(step: int) -> float:
-    if step < WARMUP:
-        return PEAK_RATE * (step + 1) / (WARMUP + 1)
-    remaining = (1 + math.cos(math.pi * min((step - WARMUP) / (STEPS - WARMUP), 1))) / 2
-    return FINAL_RATE + remaining * (PEAK_RATE - FINAL_RATE)
 
 
 def make_step(model: GPT, device: str, mode: str) -> Callable[[int, Any], float]:
@@ -69,21 +88,25 @@ def make_step(model: GPT, device: str, mode: str) -> Callable[[int, Any], float]
     matrices = [weight for weight in model.parameters() if weight.ndim == 2]
     vectors = [weight for weight in model.parameters() if weight.ndim == 1]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused="fused" in mode or None)
+    setup = model.setup
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, setup.beta2), fused="fused" in mode or None)
     forward: Any = torch.compile(model) if "compiled" in mode else model
     torch.set_float32_matmul_precision("highest" if device == "cpu" else "high")  # as JAX does
 
     def step(number: int, windows: Any) -> float:
         batch = torch.from_numpy(windows).to(device, torch.int64)
         for group in optimizer.param_groups:
-            group["lr"] = rate(number)
-        with torch.autocast(device, torch.bfloat16, enabled="bf16" in mode):
-            loss = forward(batch[:, :-1], batch[:, 1:])
-        loss.backward()
+            group["lr"] = setup.rate(number)
+        total: Any = 0
+        for part in batch.chunk(setup.accumulate):
+            with torch.autocast(device, torch.bfloat16, enabled="bf16" in mode):
+                loss = forward(part[:, :-1], part[:, 1:]) / setup.accumulate
+            loss.backward()
+            total += loss.detach()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return total.item()
 
     return step
 
@@ -93,15 +116,15 @@ def train(text: str, device: str, mode: str, steps: int) -> float:
     torch.manual_seed(0)
     tokenizer = CharTokenizer.train(text)
     ids, held_out = np.split(tokenizer.encode_array(text), [int(0.9 * len(text))])
-    model = GPT(tokenizer.vocab_size).to(device)
+    model = GPT(tokenizer.vocab_size, setup := Setup()).to(device)
     step = make_step(model, device, mode)
-    windows = random_windows(ids, batch=BATCH, context=CONTEXT)
+    windows = random_windows(ids, batch=setup.batch, context=setup.context)
     for number in range(steps):
         step(number, windows(number))
 
     total = 0.0
     with torch.inference_mode():
-        for batch in consecutive_windows(held_out, batch=64, context=CONTEXT):
+        for batch in consecutive_windows(held_out, batch=64, context=setup.context):
             labels = np.where(batch["mask"], batch["tokens"], -100)[:, 1:]
             tensors = (
                 torch.tensor(x).to(device, torch.int64) for x in (batch["tokens"][:, :-1], labels)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _OWNERS = {
     "--text": ("train", "generate"),
+    "--preset": ("train",),
     "--save": ("kernels",),
     "--minutes": ("kernels",),
     "--model": ("generate", "serve"),
@@ -38,6 +39,9 @@ def bench(
     text: Annotated[
         list[Path] | None,
         Option(metavar="PATH", help="train, generate: the text.  [default: Python's reference]"),
+    ] = None,
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="train: nanogpt-cpu (default) or gpt2.")
     ] = None,
     model: Annotated[
         str | None,
@@ -74,11 +78,11 @@ def bench(
     check_choice("suite", suite, ("train", "kernels", "generate", "serve"))
     check_choice("format", format, ("table", "csv", "ndjson"))
     given = {"--text": text, "--save": save or None, "--minutes": minutes, "--model": model}
-    for flag, value in (given | {"--weights": weights}).items():
+    for flag, value in (given | {"--weights": weights, "--preset": preset}).items():
         if value is not None and suite not in _OWNERS[flag]:
             raise InputError(f"{flag} belongs to `nnjax bench {_OWNERS[flag][0]}`.")
     if suite == "train":
-        where, rows = _train(text or [], case, quick, backend)
+        where, rows = _train(preset or "nanogpt-cpu", text or [], case, quick, backend)
     elif suite in ("generate", "serve"):
         where, rows = _inference(suite, model, text or [], weights or [], case, quick, backend)
     else:
@@ -93,10 +97,17 @@ def bench(
 
 
 def _train(
-    texts: list[Path], cases: list[str] | None, quick: bool, backend: str
+    preset: str, texts: list[Path], cases: list[str] | None, quick: bool, backend: str
 ) -> tuple["Backend", Iterable["Row"]]:
-    from nnjax.bench import _train
+    from nnjax.bench import _gpt2, _train
 
+    check_choice("preset", preset, ("nanogpt-cpu", "gpt2"))
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the peer and child processes share it
+    if preset == "gpt2":
+        if texts or set(cases or ()) - {"step"}:
+            raise InputError("The gpt2 preset times a step on random ids. Drop --text and --case.")
+        where = start_backend(backend, host_devices=1)
+        return where, _gpt2.run(where, quick=quick, say=note)
     for name in cases or ():
         check_choice("case", name, _train.CASES)
     where = start_backend(backend)

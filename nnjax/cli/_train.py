@@ -100,7 +100,11 @@ def train(
         str | None, _name("f32, bf16 or fp16, to compute in.  [default: the fastest safe one]")
     ] = None,
     remat: Annotated[
-        bool | None, Option("--remat/--no-remat", help="Compute blocks twice, to save memory.")
+        bool | None,
+        Option(
+            "--remat/--no-remat",
+            help="Compute blocks twice, to save memory.  [default: with --from]",
+        ),
     ] = None,
     loss_chunk: Annotated[
         int | None, _count("Positions whose logits exist at once; 0 is all.", min=0)
@@ -172,7 +176,8 @@ def _new_job(
     from nnjax.training._job import Job
 
     preset = preset or ("quick" if source is None else "finetune")
-    return Job(_recipe(preset, source, changes), (), out or _new_run(preset), source=source)
+    recipe, out = _recipe(preset, source, changes), out or _new_run(preset)
+    return Job(recipe, (), out, source=source, remat=source is not None)
 
 
 def _stored_job(

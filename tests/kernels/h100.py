@@ -22,6 +22,10 @@ from nnjax.decoding import Sampling, sample
 from nnjax.losses import next_token_loss
 from nnjax.models import Decoder
 from nnjax.ops import _kernels
+from nnjax.runtime import Backend
+from nnjax.training import init_state, make_step
+from nnjax.training._memory import planned_bytes
+from nnjax.training._recipe import PRESETS
 from pallas_kernels.target import current_target
 
 CHIP = {  # NVIDIA's figures for the H100 SXM
@@ -75,10 +79,19 @@ def build(label, function, shared, batch, gpus=1):
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         compiled = jax.jit(function).lower(place(shared), place(batch, "batch")).compile()
+    show(label, compiled)
+
+
+def show(label, compiled):
     text = compiled.as_text()
+    gathered = re.findall(r"= (.*?) all-gather(?:-start)?\(", text)
     report = {
         "label": label,
-        "collectives": sorted(set(re.findall(r" (all-[a-z]+|collective-permute)", text))),
+        "bytes": planned_bytes(compiled),
+        "gathered": sorted(set(re.findall(r"\w+\[[\d,]*\]", " ".join(gathered)))),
+        "collectives": sorted(
+            set(re.findall(r" (all-[a-z]+|collective-permute|reduce-scatter)", text))
+        ),
     }
     print("\n" + json.dumps(report), flush=True)
 
@@ -92,6 +105,40 @@ def train(model, implementation, dtype, gpus=1):
     loss = next_token_loss(replace(model, implementation=implementation))
     windows = jax.ShapeDtypeStruct((2, model.context + 1), jnp.int32)
     build("train", jax.grad(loss, has_aux=True), shapes(model, dtype), windows, gpus)
+
+
+def whole_step(model, rows, accumulate=1, gpus=1, chunk=None, sharded=True):
+    """As `nnjax train` runs it, with AdamW."""
+    mesh, recipe = mesh_of(gpus), PRESETS["gpt2"]
+    backend, optimizer = Backend("cuda", tuple(mesh.devices)), recipe.make_optimizer()
+    params = shapes(model, jnp.float32)
+    state = jax.eval_shape(lambda p: init_state(p, optimizer, jax.random.key(0)), params)
+    whole = NamedSharding(mesh, PartitionSpec())
+    layout = jax.tree.map(lambda _: whole, (params, state))
+    layout = backend.sharded((params, state)) if gpus > 1 and sharded else layout
+    options = {"accumulate": accumulate, "clip_norm": 1.0, "donate": True, "sharding": layout}
+    step = make_step(next_token_loss(model, chunk=chunk), optimizer, **options)
+    placed = jax.tree.map(
+        lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
+        (params, state),
+        layout,
+    )
+    split = NamedSharding(mesh, PartitionSpec("batch"))
+    batch = jax.ShapeDtypeStruct((rows * accumulate, model.context + 1), jnp.int32, sharding=split)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        show("step", step.lower(*placed, batch).compile())
+
+
+def gpt2_step(implementation):
+    recipe = PRESETS["gpt2"]
+    model = replace(recipe.model(recipe.vocab), precision="bf16", implementation=implementation)
+    whole_step(model, recipe.batch, recipe.accumulate)
+
+
+def sharded_step(**shape):
+    """On eight GPUs, with two rows for each."""
+    how = {"precision": "bf16", "implementation": "pallas", "remat": True}
+    whole_step(Decoder.llama(vocab=32000, context=4096, **shape, **how), 16, gpus=8, chunk=1024)
 
 
 def decode():
@@ -160,6 +207,10 @@ PROGRAMS = {
     "gpt2-pallas-two-gpus": partial(train, GPT2, "pallas", jnp.bfloat16, gpus=2),
     "llama-triton": partial(train, LLAMA, "triton", jnp.bfloat16),
     "llama-pallas": partial(train, LLAMA, "pallas", jnp.bfloat16),
+    "gpt2-step": partial(gpt2_step, "pallas"),
+    "gpt2-step-xla": partial(gpt2_step, "xla"),
+    "1b-fsdp": partial(sharded_step, width=2048, depth=22, heads=32, kv_heads=4, hidden=5632),
+    "7b-fsdp": partial(sharded_step, width=4096, depth=32, heads=32, hidden=11008),
     "decode": decode,
     "softmax": softmax,
     "widest-heads": widest_heads,
