@@ -20,10 +20,12 @@ from nnjax.ops._choice import narrow
 from nnjax.ops._precision import PRECISIONS, lower
 from nnjax.ops._rotary import Scaling
 from nnjax.runtime._gathering import layer_by_layer
+from pallas_kernels.target import current_target
 
-# A loop over blocks copies what the backward pass needs in and out, which a shallow model feels.
-# Up to this depth the loop is unrolled; past it, compile time is that of a single block.
-_UNROLL_DEPTH = 4
+# A loop over blocks copies what the backward pass needs in and out, which a shallow model feels,
+# and so does a GPU. Up to this depth the loop is unrolled; past it, compile time is that of a
+# single block. With `remat` there is little to copy.
+_UNROLL_DEPTH, _GPU_UNROLL_DEPTH = 4, 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,11 +214,12 @@ class Decoder:
             (x, cache), (own, layer, keys) = carry, inputs
             return self._block(x, cache, gather(own), layer, keys, **where), None
 
+        most = _GPU_UNROLL_DEPTH if current_target().is_gpu and not self.remat else _UNROLL_DEPTH
         return jax.lax.scan(
             jax.checkpoint(block) if self.remat else block,
             (x, cache),
             (stack, jnp.arange(self.depth), keys),
-            unroll=cache is None and self.depth <= _UNROLL_DEPTH,
+            unroll=cache is None and self.depth <= most,
         )[0]
 
     def _block(

@@ -15,7 +15,6 @@ from nnjax.training._job import Job
 from nnjax.training._memory import require_room
 from nnjax.training._recipe import Recipe
 from nnjax.training._speed import flops_per_token
-from pallas_kernels.target import current_target
 
 # Every host device holds a copy of the model and repeats the update. Past this size the products
 # are large enough for one device to spread over the cores.
@@ -60,9 +59,8 @@ def most_devices(recipe: Recipe, backend: Backend) -> int:
 def choose_precision(backend: Backend) -> str:
     """16 bits wherever the hardware multiplies in them; fp16 only where it lacks bf16."""
     if backend.name == "cuda":
-        with jax.default_device(backend.local_devices[0]):
-            capability = current_target().capability
-        return "bf16" if capability >= (8,) else "fp16" if capability >= (7,) else "f32"
+        generation = float(backend.devices[0].compute_capability)
+        return "bf16" if generation >= 8 else "fp16" if generation >= 7 else "f32"
     if backend.name == "cpu" and jax.__version_info__ >= (0, 10):  # an older XLA is slower in it
         with suppress(OSError):
             if "avx512_bf16" in Path("/proc/cpuinfo").read_text():

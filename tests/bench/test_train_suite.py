@@ -1,4 +1,6 @@
 import json
+from dataclasses import asdict, replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -6,24 +8,28 @@ import pytest
 
 import nnjax
 from nnjax._tree import named_leaves
-from nnjax.bench._harness import run_module
+from nnjax.bench import _gpt2
+from nnjax.bench._harness import race, run_module
 from nnjax.data import random_windows
 from nnjax.errors import NnjaxError
+from nnjax.runtime import select_backend
 from nnjax.training._recipe import PRESETS
 from nnjax.training._sizing import estimate
 from tests.helpers import assert_close, random_tokens, run_nnjax
 
+SMALLER = {"width": 128, "depth": 1, "heads": 2, "context": 64, "batch": 4, "accumulate": 3}
 
-def test_the_peer_trains_the_same_model_in_the_same_way():
+
+@pytest.mark.parametrize("preset", ["nanogpt-cpu", "gpt2"])
+def test_the_peer_trains_the_same_model_in_the_same_way(preset):
     torch = pytest.importorskip("torch")
     from nnjax.bench import _torch_gpt
 
     def their_name(name, layer):
         """blocks/attention/qkv/kernel is blocks.0.qkv.weight; tokens/embedding, tokens.weight."""
         parts = name.split("/")
-        return (
-            f"blocks.{layer}.{parts[-2]}.weight" if parts[0] == "blocks" else parts[0] + ".weight"
-        )
+        module = f"blocks.{layer}.{parts[-2]}" if parts[0] == "blocks" else parts[0]
+        return module + (".bias" if parts[-1] == "bias" else ".weight")
 
     def their_weights(params):
         return {
@@ -32,8 +38,12 @@ def test_the_peer_trains_the_same_model_in_the_same_way():
             for layer, leaf in enumerate(leaves if name.startswith("blocks") else [leaves])
         }
 
-    recipe, peer = PRESETS["nanogpt-cpu"], _torch_gpt.GPT(65)
-    model = recipe.model(65)
+    recipe, setup = PRESETS[preset], _torch_gpt.Setup()
+    if preset == "gpt2":
+        recipe = replace(recipe, **SMALLER, warmup=2)
+        setup = _torch_gpt.Setup(**{name: getattr(recipe, name) for name in asdict(setup)})
+    assert asdict(setup).items() <= asdict(recipe).items()
+    model, peer = recipe.model(65), _torch_gpt.GPT(65, setup)
     params = jax.jit(model.init)(jax.random.key(0))
     start = their_weights(params)
     assert_close(
@@ -45,11 +55,20 @@ def test_the_peer_trains_the_same_model_in_the_same_way():
     losses = [step(number, windows(number)) for number in range(12)]
 
     options = {"steps": 12, "clip_norm": recipe.clip_norm, "log_every": 1, "backend": "cpu"}
+    options |= {"accumulate": recipe.accumulate}
     loss_fn = nnjax.losses.next_token_loss(model)
     run = nnjax.fit(loss_fn, params, recipe.make_optimizer(), windows, **options)
     assert losses[-1] < losses[0] - 0.3
     assert_close([row["loss"] for row in run.history], losses, 1e-5)
-    assert (recipe.batch, recipe.steps) == (_torch_gpt.BATCH, _torch_gpt.STEPS)
+
+
+def test_without_a_gpu_the_gpt2_preset_times_one_row_and_leaves_the_gpus_figure_blank(monkeypatch):
+    monkeypatch.setattr(_gpt2, "RECIPE", replace(_gpt2.RECIPE, **SMALLER, vocab=256))
+    monkeypatch.setattr(_gpt2, "race", partial(race, turn_seconds=0))
+    ours, peer, gpu = _gpt2.run(select_backend("cpu"), quick=True, say=print)
+    assert (ours.unit, ours.note) == ("tokens/s", "1 x 1 rows of 64")
+    assert peer.status == "skipped" or peer.speedup == pytest.approx(ours.value / peer.value)
+    assert (gpu.backend, gpu.status, gpu.value) == ("cuda", "skipped", None)
 
 
 def test_presets_have_their_published_sizes():

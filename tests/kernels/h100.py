@@ -107,7 +107,7 @@ def train(model, implementation, dtype, gpus=1):
     build("train", jax.grad(loss, has_aux=True), shapes(model, dtype), windows, gpus)
 
 
-def whole_step(model, rows, accumulate=1, gpus=1, chunk=None, sharded=True):
+def whole_step(model, rows, accumulate=1, gpus=1, chunk=None):
     """As `nnjax train` runs it, with AdamW."""
     mesh, recipe = mesh_of(gpus), PRESETS["gpt2"]
     backend, optimizer = Backend("cuda", tuple(mesh.devices)), recipe.make_optimizer()
@@ -115,7 +115,7 @@ def whole_step(model, rows, accumulate=1, gpus=1, chunk=None, sharded=True):
     state = jax.eval_shape(lambda p: init_state(p, optimizer, jax.random.key(0)), params)
     whole = NamedSharding(mesh, PartitionSpec())
     layout = jax.tree.map(lambda _: whole, (params, state))
-    layout = backend.sharded((params, state)) if gpus > 1 and sharded else layout
+    layout = backend.sharded((params, state)) if gpus > 1 else layout
     options = {"accumulate": accumulate, "clip_norm": 1.0, "donate": True, "sharding": layout}
     step = make_step(next_token_loss(model, chunk=chunk), optimizer, **options)
     placed = jax.tree.map(

@@ -79,3 +79,26 @@ def test_whole_models_compile_without_spills_or_gathers(program, expected):
     assert all(kernels[name][1] == 168 for name in expected & MOSAIC)
     for report in reports:
         assert report["collectives"] == (["all-reduce"] if "two-gpus" in program else [])
+
+
+@needs_plugin
+@needs_triton
+@pytest.mark.sm90
+def test_gpt2s_whole_step_in_bf16_fits_an_h100():
+    [report], kernels = compile_for_h100("gpt2-step")
+    assert 16 * 124e6 < report["bytes"] < 25e9
+    assert {name: kernels[name][0] for name in MOSAIC | SHARED | GELU} == dict.fromkeys(
+        MOSAIC | SHARED | GELU, 0
+    )
+
+
+@needs_plugin
+@needs_triton
+@pytest.mark.sm90
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("program", "most"), [("1b-fsdp", 6e9), ("7b-fsdp", 25e9)])
+def test_a_fully_sharded_step_fits_and_gathers_only_weights(program, most):
+    [report], _ = compile_for_h100(program)
+    assert report["bytes"] < most
+    assert report["collectives"] == ["all-gather", "all-reduce", "reduce-scatter"]
+    assert not [shape for shape in report["gathered"] if shape.count(",") > 1 or "65536" in shape]
