@@ -1,6 +1,7 @@
 """Settings for the tests and the docstring examples."""
 
 import os
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,10 +13,19 @@ collect_ignore = [] if find_spec("fastapi") else ["nnjax/serving"]
 
 # Test workers and the commands that they start share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # tests count compilations
 os.environ["NNJAX_KERNEL_TIMINGS"] = str(Path(__file__).with_name("no-timings.json"))  # not yours
-jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 2)
+
+# Many tests compile the same programs. Each worker keeps them, for itself and for the commands that
+# it starts, until it ends. JAX reports a program from this cache as compiled, so counts are the same.
+_compiled = tempfile.TemporaryDirectory(prefix="nnjax-tests-")
+for name, value in {
+    "jax_enable_compilation_cache": True,
+    "jax_compilation_cache_dir": _compiled.name,
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
 
 settings.register_profile(
     "seeded",

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from nnjax.bench._harness import run_module
+from nnjax.ops._precision import PRECISIONS
 from tests.helpers import run_nnjax, shakespeare
 
 pytestmark = pytest.mark.acceptance
@@ -15,17 +16,24 @@ def train(folder, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("preset", "precision", "low", "high"),
-    [
-        ("quick", "f32", 1.7, 1.88),
-        ("quick", "bf16", 1.7, 1.88),
-        ("nanogpt-cpu", "f32", 1.85, 1.91),
-        ("nanogpt-cpu", "bf16", 1.85, 1.91),
-    ],
+    ("preset", "low", "high"), [("quick", 1.7, 1.88), ("nanogpt-cpu", 1.85, 1.91)]
 )
-def test_a_preset_reaches_its_loss(backend, tmp_path, preset, precision, low, high):
-    flags = ("--preset", preset, "--precision", precision, "--backend", backend)
-    assert low < train(tmp_path, shakespeare(), *flags)["val_loss"] <= high
+def test_a_preset_reaches_its_loss_in_each_precision(backend, tmp_path, preset, low, high):
+    flags = (shakespeare(), "--preset", preset, "--backend", backend, "--precision")
+    exact, *mixed = (train(tmp_path / name, *flags, name)["val_loss"] for name in PRECISIONS)
+    assert all(low < loss <= high for loss in (exact, *mixed))
+    assert mixed == pytest.approx([exact, exact], abs=0.02)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("lora", [0, 8])
+def test_smollm2_is_fine_tuned_in_six_gigabytes(tmp_path, lora):
+    flags = ("--from", "HuggingFaceTB/SmolLM2-135M", "--lora", lora, "--backend", "cpu", "--json")
+    length = ("--steps", 10, "--val-fraction", 0.01, "--out", tmp_path)
+    done = run_module("nnjax", ("train", shakespeare(), *flags, *length))
+    report = json.loads(done.output)
+    assert report["val_loss"] < report["first_val_loss"] - 0.03
+    assert done.peak_bytes < 6e9
 
 
 def test_small_writes_better_text(backend, tmp_path):

@@ -1,4 +1,4 @@
-"""Where telemetry reaches into JAX. No other module uses a private name of JAX.
+"""Where telemetry reaches into JAX. Only `runtime._cluster` uses another private name of JAX.
 
 The hooks are process-wide and last as long as `installed`. A name that JAX has moved raises here,
 and one that it has stopped using fails the self-test, so neither can pass for a count of zero.

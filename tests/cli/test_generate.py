@@ -88,9 +88,9 @@ def test_a_stop_string_ends_the_text(cli):
     assert (cut["text"], cut["reason"]) == (whole.partition(whole[20:23])[0], "stop")
 
 
-def test_a_second_run_finds_its_programs_on_disk(tmp_path):
-    env = {"XDG_CACHE_HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": "true"}
-    env |= {"JAX_LOG_COMPILES": "1"}
+def test_a_second_run_finds_its_programs_on_disk(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    env = {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
     first, second = (run_nnjax(*GENERATE, "--seed", 0, cwd=".", env=env) for _ in range(2))
     hit = "cache hit for 'jit_advance'"
     assert (hit in first.stderr, hit in second.stderr) == (False, True)
