@@ -1,5 +1,6 @@
 """Settings for the tests and the docstring examples."""
 
+import gc
 import os
 import tempfile
 from importlib.util import find_spec
@@ -17,7 +18,7 @@ os.environ["NNJAX_KERNEL_TIMINGS"] = str(Path(__file__).with_name("no-timings.js
 jax.config.update("jax_num_cpu_devices", 2)
 
 # Many tests compile the same programs. Each worker keeps them, for itself and for the commands that
-# it starts, until it ends. JAX reports a program from this cache as compiled, so counts are the same.
+# it starts, until it ends. JAX reports a program from the cache as compiled, so counts hold.
 _compiled = tempfile.TemporaryDirectory(prefix="nnjax-tests-")
 for name, value in {
     "jax_enable_compilation_cache": True,
@@ -36,3 +37,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_logstart() -> None:
+    """Spare the collector what earlier tests left alive.
+
+    Telemetry collects at each end of a scope, and searching all of JAX's caches takes seconds.
+    """
+    gc.collect()
+    gc.freeze()

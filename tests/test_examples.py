@@ -20,7 +20,7 @@ pytestmark = needs_telemetry
 def example(request):
     pytest.importorskip("equinox" if request.param == "equinox" else "flax")
     path = ROOT / f"examples/with_{request.param}.py"
-    return SimpleNamespace(**runpy.run_path(path, run_name="__main__"))
+    return SimpleNamespace(**runpy.run_path(str(path), run_name="__main__"))
 
 
 def fit(example, **options):

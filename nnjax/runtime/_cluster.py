@@ -3,7 +3,6 @@
 import ipaddress
 import re
 import socket
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +39,9 @@ def join(coordinator: str, *, processes: int, process: int) -> None:
             "Name a free port at an address of the machine that runs process 0."
         ) from None
     if ipaddress.ip_address(address[0]).is_loopback:
-        _bind_gloo(str(address[0]))
+        from nnjax.telemetry._hooks import bind_gloo
+
+        bind_gloo(str(address[0]))
     jax.distributed.initialize(
         coordinator,
         processes,
@@ -48,13 +49,6 @@ def join(coordinator: str, *, processes: int, process: int) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator,
     )
-
-
-def _bind_gloo(host: str) -> None:
-    """Gloo listens at the machine's own name, and JAX has no public setting for another."""
-    from jax._src.lib import _jax
-
-    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname=host)
 
 
 def largest(value: int, backend: Backend, counts: Counts | None = None) -> int:

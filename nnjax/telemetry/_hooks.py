@@ -1,4 +1,4 @@
-"""Where telemetry reaches into JAX. Only `runtime._cluster` uses another private name of JAX.
+"""Where telemetry reaches into JAX. No other module uses a private name of JAX.
 
 The hooks are process-wide and last as long as `installed`. A name that JAX has moved raises here,
 and one that it has stopped using fails the self-test, so neither can pass for a count of zero.
@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
@@ -66,6 +67,11 @@ def live_buffers() -> dict[Any, int]:
         with suppress(RuntimeError):  # deleted meanwhile, or the result of a program that failed
             sizes |= {_address(shard): shard.on_device_size_in_bytes() for shard in _shards(x)}
     return sizes
+
+
+def bind_gloo(host: str) -> None:
+    """For `runtime.join`. Gloo listens at the machine's own name, with no public setting."""
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname=host)
 
 
 def _physical(x: Any) -> Any:

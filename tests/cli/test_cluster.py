@@ -40,25 +40,27 @@ def losses(folder):
     return [(row["step"], row["loss"]) for row in map(json.loads, lines)]
 
 
-def wait_for(step, process):
-    while not (Path("run/metrics.jsonl").exists() and max(losses("run"), default=(0,))[0] >= step):
+def wait_for(condition, process):
+    while not condition():
         assert process.poll() is None, process.communicate()
         time.sleep(0.05)
 
 
 def test_a_run_that_loses_a_process_resumes_on_other_devices_as_if_on_one(cli):
-    with two(*RECIPE, "--devices", 4, "--placement", "fsdp", "--save-every", 2) as (first, second):
-        wait_for(4, first)
+    with two(*RECIPE, "--devices", 4, "--placement", "fsdp", "--save-every", 8) as (first, second):
+        wait_for(Path("run/loss.svg").exists, first)  # which follows a save
         second.kill()
         first.communicate(timeout=200)
         assert first.returncode
     step = int(nnjax.load("run").state["step"])
-    assert step >= 2
+    assert step >= 8
     assert "sharded" in nnjax.formats.inspect("run")["format"]
 
+    Path("run/loss.svg").unlink()
+
     # A signal to one process stops both, at one step.
-    with two("--resume", "--devices", 2, "--save-every", 2) as processes:
-        wait_for(losses("run")[-1][0] + 2, processes[0])
+    with two("--resume", "--devices", 2, "--save-every", 8) as processes:
+        wait_for(Path("run/loss.svg").exists, processes[0])
         processes[1].send_signal(signal.SIGTERM)
         (output, errors), silent = (process.communicate(timeout=200) for process in processes)
     report = json.loads(output)

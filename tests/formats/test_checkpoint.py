@@ -267,10 +267,10 @@ def test_a_second_writer_is_refused(saved):
 def test_a_load_follows_a_save_that_commits_in_mid_read(saved, monkeypatch):
     read = _trees.read
 
-    def overtaken(outline, path):
+    def overtaken(*arguments):
         monkeypatch.setattr(_trees, "read", read)
         nnjax.save(saved, LLAMA, random_params(LLAMA))
-        return read(outline, path)
+        return read(*arguments)
 
     monkeypatch.setattr(_trees, "read", overtaken)
     assert nnjax.load(saved).model == LLAMA
