@@ -10,7 +10,7 @@ import jax
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["nnjax.testing"]
-collect_ignore = [] if find_spec("fastapi") else ["nnjax/serving"]
+collect_ignore = [] if find_spec("fastapi") else ["nnjax/lab", "nnjax/serving"]
 
 # Test workers and the commands that they start share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

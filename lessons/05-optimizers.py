@@ -31,7 +31,8 @@ from nnjax import course
 
 SEED = course.seed()
 train, test = course.spirals(SEED)
-model = nnjax.models.MLP((2, 32, 32, 3), "tanh")
+WIDTH = course.setting("width", 32, low=4, high=64)
+model = nnjax.models.MLP((2, WIDTH, WIDTH, 3), "tanh")
 start = model.init(jax.random.key(SEED))
 
 # %% [markdown]
@@ -83,7 +84,8 @@ course.claim(np.allclose(adamw(w, g, 0, 0, 1)[0], -update, atol=1e-4), "Our Adam
 # over.
 
 # %%
-STEPS, RATES = 60, np.logspace(-2.5, 1.5, 13, dtype=np.float32)
+STEPS = course.setting("steps", 60, low=10, high=300)
+RATES = np.logspace(-2.5, 1.5, 13, dtype=np.float32)
 
 
 def loss_fn(params, data):
@@ -97,11 +99,12 @@ def descend(rule, params, data, rate):
         results = jax.tree.map(partial(rule, t=t), params, g, m, v)
         d, m, v = jax.tree.transpose(jax.tree.structure(params), None, results)
         now = rate * (1 - t / STEPS)  # the rate falls to zero, for every rule alike
-        return (jax.tree.map(lambda w, d: w - now * d, params, d), m, v), loss
+        params = jax.tree.map(lambda w, d: w - now * d, params, d)
+        return (params, m, v), (params, loss)
 
     zeros = jax.tree.map(jnp.zeros_like, params)
-    (params, _, _), losses = jax.lax.scan(step, (params, zeros, zeros), jnp.arange(1, STEPS + 1))
-    return params, losses
+    _, (path, losses) = jax.lax.scan(step, (params, zeros, zeros), jnp.arange(1, STEPS + 1))
+    return path, losses  # the weights and the loss of every step
 
 
 with course.watch("Training"), nnjax.batch() as boundary:
@@ -112,20 +115,32 @@ with course.watch("Training"), nnjax.batch() as boundary:
     }
 
 # %%
-curves, finals, learned = {}, {}, {}
+curves, finals, best = {}, {}, {}
 for name, sweep in sweeps.items():
-    params, losses = sweep.value
-    best = np.nanargmin(losses[:, -1])
-    curves[name], finals[name] = losses[best], losses[:, -1]
-    learned[name] = jax.tree.map(lambda leaf, best=best: leaf[best], params)
+    _, losses = sweep.value
+    best[name] = np.nanargmin(losses[:, -1])
+    curves[name], finals[name] = losses[best[name]], losses[:, -1]
 
-held_out = {name: float(loss_fn(params, test)) for name, params in learned.items()}
+
+def weights(name, step):
+    return jax.tree.map(lambda path: path[best[name], step], sweeps[name].value[0])
+
+
+held_out = {name: float(loss_fn(weights(name, -1), test)) for name in RULES}
 course.table(f"Held-out loss after {STEPS} steps, at each rule's best rate", held_out)
 shares = [held_out[name] / held_out["SGD"] for name in ("momentum", "AdamW", "Muon")]
 course.claim(max(shares) < 1, "Momentum, AdamW and Muon each beat SGD.")
 course.claim(min(shares) < 0.5, "The best of them reaches less than half of its loss.")
 
+
 # %%
+def draw(step, *panels):
+    for axes, name in zip(panels, RULES, strict=True):
+        course.plot_boundary(axes, partial(model.apply, weights(name, step)), test, title=name)
+
+
+course.replay(draw, curves, 4)  # `nnjax lab` shows it step by step
+
 with course.figure("The race", 2) as (left, right):
     course.plot_curves(left, curves, yscale="log", title="at the best rate")
     for losses in finals.values():
@@ -133,8 +148,7 @@ with course.figure("The race", 2) as (left, right):
     right.set(xlabel="rate", ylabel="last training loss, cut at 10", title="at every rate")
 
 with course.figure(f"Boundaries after {STEPS} steps", 4, height=2.8) as panels:
-    for axes, (name, params) in zip(panels, learned.items(), strict=True):
-        course.plot_boundary(axes, partial(model.apply, params), test, title=name)
+    draw(-1, *panels)
 
 # %% [markdown]
 # Look at the width of each dip in the second plot as well as its depth: a rule that works over many

@@ -24,7 +24,9 @@ from nnjax.models import MLP
 
 SEED = course.seed()
 train, test = course.digits(SEED)
-CODE = 2
+CODE = course.setting("code", 2, low=2, high=32)
+NOISE = course.setting("noise", 0.15, low=0.0, high=1.0)
+STEPS = course.setting("steps", 2000, low=100, high=10_000)
 
 # %% [markdown]
 # ## The flat baseline
@@ -40,7 +42,7 @@ drawn = {"PCA": codes["PCA"] @ plane + mean}
 #
 # The target is the input itself. A little noise on the input keeps the encoder from learning each
 # training picture by heart. The noise is drawn on the device, from the `key` that `fit` gives each
-# step.
+# step. In `nnjax lab`, the callback `course.live` shows the drawings as they improve.
 
 # %%
 encoder = MLP((64, 128, 64, CODE), "silu")
@@ -48,18 +50,25 @@ decoder = MLP((CODE, 64, 128, 64), ("silu", "silu", "sigmoid"))
 
 
 def loss_fn(params, batch, key):
-    noisy = batch["x"] + 0.15 * jax.random.normal(key, batch["x"].shape)
+    noisy = batch["x"] + NOISE * jax.random.normal(key, batch["x"].shape)
     code = encoder.apply(params["encoder"], noisy)
     error = nnjax.losses.squared_error(decoder.apply(params["decoder"], code), batch["x"])
     return error + 1e-3 * (code**2).mean()  # or a few codes would stray far from the rest
 
 
+def draw(params, axes):
+    again = decoder.apply(params["decoder"], encoder.apply(params["encoder"], test["x"][:12]))
+    rows = {"original": test["x"], "PCA": drawn["PCA"], "autoencoder": jax.device_get(again)}
+    course.plot_images(axes, {name: x[:12].reshape(-1, 8, 8) for name, x in rows.items()})
+
+
 first, second, key = jax.random.split(jax.random.key(SEED), 3)
 start = {"encoder": encoder.init(first), "decoder": decoder.init(second)}
 batches = nnjax.data.random_batches(x=train["x"], batch=128, seed=SEED)
-optimizer = optax.adam(optax.cosine_decay_schedule(0.01, 2000))
+optimizer = optax.adam(optax.cosine_decay_schedule(0.01, STEPS))
+logging = {"log_every": STEPS // 40, "callback": course.live(draw)}
 with course.watch("Training"):
-    run = nnjax.fit(loss_fn, start, optimizer, batches, steps=2000, key=key, log_every=100)
+    run = nnjax.fit(loss_fn, start, optimizer, batches, steps=STEPS, key=key, **logging)
 
 codes["autoencoder"] = np.asarray(encoder.apply(run.params["encoder"], test["x"]))
 drawn["autoencoder"] = np.asarray(decoder.apply(run.params["decoder"], codes["autoencoder"]))
@@ -90,8 +99,7 @@ course.claim(agree["autoencoder"] > agree["PCA"] + 0.1, "Its codes keep the digi
 
 # %%
 with course.figure("Held-out digits, drawn again from their codes", height=1.9) as axes:
-    rows = {"original": test["x"]} | drawn
-    course.plot_images(axes, {name: x[:12].reshape(-1, 8, 8) for name, x in rows.items()})
+    draw(run.params, axes)
 
 with course.figure("Where each digit lands", 2, height=3.8) as panels:
     for axes, (name, code) in zip(panels, codes.items(), strict=True):

@@ -50,7 +50,8 @@ print(f"{len(train['word']):,} words, such as {train['word'][0]}: {train['sounds
 # input is the target, and its labels are the target moved one place on.
 
 # %%
-encoder = Encoder(vocab=26, width=48, depth=1, heads=4, context=8, hidden=128)
+DEPTH = course.setting("depth", 1, low=1, high=3)
+encoder = Encoder(vocab=26, width=48, depth=DEPTH, heads=4, context=8, hidden=128)
 model = Seq2Seq(encoder, vocab=len(SOUNDS), depth=1, context=LONGEST)
 
 
@@ -60,15 +61,33 @@ def loss_fn(params, batch, key):
     return nnjax.losses.cross_entropy(logits, wanted, mask=batch["counted"][:, 1:])
 
 
-STEPS = 800
+# %% [markdown]
+# We will follow the alignment of four words. In `nnjax lab`, the callback `course.live` shows it
+# forming.
+
+# %%
+FOLLOWED = {
+    "word": ["thinking", "photo", "taxes", "knight"],
+    "sounds": ["TH IH NG K IH NG", "F OW T OW", "T AE K S AH Z", "N AY T"],
+}
+followed, align = as_ids(FOLLOWED), jax.jit(model.alignment)
+
+
+def draw(params, *panels):
+    weights = align(params, followed["letters"], followed["sounds"][:, :-1], mask=followed["mask"])
+    looks = jax.device_get(weights)[0].mean(axis=1)  # [word, sound, letter]
+    for axes, look, word, sounds in zip(panels, looks, *FOLLOWED.values(), strict=True):
+        course.plot_matrix(axes, look[: len(sounds.split()), : len(word)], sounds.split(), word)
+
+
+STEPS = course.setting("steps", 800, low=100, high=4000)
 rate = nnjax.training.make_schedule("linear", 0.01, STEPS, warmup=50)
 optimizer = nnjax.training.make_optimizer("adamw", rate)
-start, batches = (
-    jax.jit(model.init)(jax.random.key(SEED)),
-    data.random_batches(**seen, batch=128, seed=SEED),
-)
+start = jax.jit(model.init)(jax.random.key(SEED))
+batches = data.random_batches(**seen, batch=128, seed=SEED)
+logging = {"log_every": STEPS // 40, "callback": course.live(draw, 4)}
 with course.watch("Training"):
-    run = nnjax.fit(loss_fn, start, optimizer, batches, steps=STEPS, clip_norm=1.0, log_every=100)
+    run = nnjax.fit(loss_fn, start, optimizer, batches, steps=STEPS, clip_norm=1.0, **logging)
 
 # %% [markdown]
 # ## Decoding
@@ -139,15 +158,8 @@ for word, truth, ours in list(zip(test["word"], test["sounds"], said["4 beams"],
 # ## The alignment
 
 # %%
-WORDS = ["thinking", "photo", "taxes", "knight"]
-letters, mask = spell(WORDS)
-ids = np.asarray(greedy(run.params, letters, mask))
-shown = np.pad(ids[:, :-1], [(0, 0), (1, 0)], constant_values=START)
-weights = np.asarray(jax.jit(model.alignment)(run.params, letters, shown, mask=mask))[0]
 with course.figure("Which letters each sound looked at, over all heads", 4, height=2.6) as panels:
-    for n, (axes, word) in enumerate(zip(panels, WORDS, strict=True)):
-        sounds = say(ids[n]).split()
-        course.plot_matrix(axes, weights[n].mean(axis=0)[: len(sounds), : len(word)], sounds, word)
+    draw(run.params, *panels)
 
 # %% [markdown]
 # The diagonal bends where two letters make one sound, or one letter two. Seconds of training on a

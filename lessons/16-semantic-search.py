@@ -50,27 +50,39 @@ seen, held_out = as_ids(train), as_ids(test)
 # ## Training
 #
 # One encoder serves both sides, so a word starts out near itself. Hiding some of each document's
-# words makes the model look past the one that gives the name away.
+# words makes the model look past the one that gives the name away. In `nnjax lab`, the callback
+# `course.live` shows the diagonal of eight held-out pairs coming out.
 
 # %%
 encoder = Encoder(vocab=tokenizer.vocab_size, width=64, depth=1, heads=2, context=20, hidden=64)
 model = DualEncoder(encoder)
+compare = jax.jit(model.apply)
+TEMPERATURE = course.setting("temperature", 0.1, low=0.01, high=1.0)
+STEPS = course.setting("steps", 400, low=40, high=2000)
 
 
 def loss_fn(params, batch, key):
     kept = batch["document_mask"] & jax.random.bernoulli(key, 0.7, batch["document_mask"].shape)
     cosines = model.apply(params, **batch | {"document_mask": kept})  # [queries, documents]
-    logits = cosines / 0.1
+    logits = cosines / TEMPERATURE
     by_query, by_document = jax.nn.log_softmax(logits, axis=1), jax.nn.log_softmax(logits, axis=0)
     return -jnp.mean(jnp.diag(by_query + by_document)) / 2  # packaged as nnjax.losses.info_nce
+
+
+def draw(params, axes, rows=None):
+    rows = np.flatnonzero(held_out["query_mask"][:, 1])[:8] if rows is None else rows
+    cosines = compare(params, **{name: x[rows] for name, x in held_out.items()})
+    names, texts = test["name"][rows], [text[:36] for text in test["text"][rows]]
+    course.plot_matrix(axes, jax.device_get(cosines).T, texts, names, ".1f")
 
 
 first, key = jax.random.split(jax.random.key(SEED))
 useful = {name: x[seen["query_mask"][:, 0]] for name, x in seen.items()}
 start, batches = jax.jit(model.init)(first), data.random_batches(**useful, batch=128, seed=SEED)
-optimizer = optax.adam(optax.linear_schedule(3e-3, 0, 400))
+optimizer = optax.adam(optax.linear_schedule(3e-3, 0, STEPS))
+logging = {"log_every": STEPS // 40, "callback": course.live(draw)}
 with course.watch("Training"):
-    run = nnjax.fit(loss_fn, start, optimizer, batches, steps=400, key=key, log_every=100)
+    run = nnjax.fit(loss_fn, start, optimizer, batches, steps=STEPS, key=key, **logging)
 
 # %% [markdown]
 # ## Searching, on either side of the boundary
@@ -135,8 +147,7 @@ course.claim(
 # %%
 hits = np.flatnonzero(groups["no word in common"] & (ranks["dual encoder"] < 3))[:8]
 with course.figure("Cosines of some matches found with no word in common", height=3.6) as axes:
-    names, texts = test["name"][hits], [text[:36] for text in test["text"][hits]]
-    course.plot_matrix(axes, scores["dual encoder"][hits][:, hits].T, texts, names, ".1f")
+    draw(run.params, axes, hits)
 
 # %% [markdown]
 # These are its successes; the table has the rate. Where a word *is* shared, keywords are hard to

@@ -29,8 +29,9 @@ train, test = course.python_reference()
 tokenizer = data.CharTokenizer.train(train + test)
 ids, test_ids = tokenizer.encode(train), tokenizer.encode(test)
 
+DEPTH = course.setting("depth", 2, low=1, high=4)
 model = nnjax.models.Decoder.llama(
-    vocab=tokenizer.vocab_size, width=64, depth=2, heads=2, context=48, tied_head=False
+    vocab=tokenizer.vocab_size, width=64, depth=DEPTH, heads=2, context=48, tied_head=False
 )
 start = jax.jit(model.init)(jax.random.key(SEED))
 print(nnjax.models.summary(model))
@@ -88,7 +89,8 @@ def gpt(params, tokens):  # [batch, time] -> logits [batch, time, vocab]
 #
 # We train the packaged model, which has faster kernels, and check ours against it afterwards. Each
 # window is both input and answer, one place apart. At every logging point a callback keeps a copy
-# of the weights, on the device, so that we can hear it learn.
+# of the weights, on the device, so that we can hear it learn. In `nnjax lab`, `course.live` lets
+# it speak as it goes.
 
 
 # %%
@@ -100,17 +102,23 @@ def keep(run):
     snapshots[run.step] = copy(run.params)
 
 
-STEPS, snapshots, copy = 600, {}, jax.jit(lambda params: jax.tree.map(jnp.copy, params))
-rate = nnjax.training.make_schedule("trapezoid", 0.02, STEPS, warmup=10)
+def sample(params):
+    options = {"max_tokens": 70, "temperature": 0.7, "seed": SEED}
+    return "The " + "".join(nnjax.decoding.stream_text(model, params, tokenizer, "The ", **options))
+
+
+STEPS = course.setting("steps", 600, low=150, high=3000)
+RATE = course.setting("rate", 0.02, low=0.001, high=0.2)
+snapshots, copy = {}, jax.jit(lambda params: jax.tree.map(jnp.copy, params))
+rate = nnjax.training.make_schedule("trapezoid", RATE, STEPS, warmup=10)
 optimizer = nnjax.training.make_optimizer("muon", rate)
 windows = data.random_windows(ids, batch=16, context=model.context, seed=SEED)
+logging = {"log_every": 30, "callback": [keep, course.live(sample, 0)]}
 with course.watch("Training"):
-    run = nnjax.fit(loss_fn, start, optimizer, windows, steps=STEPS, log_every=30, callback=keep)
+    run = nnjax.fit(loss_fn, start, optimizer, windows, steps=STEPS, **logging)
 
 for step in (1, 30, 120, STEPS):
-    options = {"max_tokens": 70, "temperature": 0.7, "seed": SEED}
-    pieces = nnjax.decoding.stream_text(model, snapshots[step], tokenizer, "The ", **options)
-    print(f"step {step:>3}:", ascii("The " + "".join(pieces))[:88])
+    print(f"step {step:>3}:", ascii(sample(snapshots[step]))[:88])
 
 # %% [markdown]
 # ## Is it more than counting?

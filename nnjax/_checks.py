@@ -24,7 +24,7 @@ def check_number(
     at_most: float | None = None,
 ) -> None:
     """Require a finite number within the given bounds."""
-    number = float(value) if isinstance(value, Real) else math.nan
+    number = float(value) if isinstance(value, Real) and abs(value) < 1e308 else math.nan
     if not (
         math.isfinite(number)
         and (above is None or number > above)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nnjax.bench._harness import run_module
+from nnjax.bench._processes import run_module
 from nnjax.ops._precision import PRECISIONS
 from tests.helpers import run_nnjax, shakespeare
 
@@ -54,7 +54,7 @@ def test_gpt2_takes_a_step(backend, tmp_path):
 
 def test_a_gigabyte_of_text_trains_in_two_of_memory():
     done = run_nnjax("bench", "train", "--case", "memory", "--format", "ndjson", "--backend", "cpu")
-    row = json.loads(done.stdout)
+    row = json.loads(done.stdout.splitlines()[0])
     assert row["unit"] == "MB"
     assert row["value"] < 2000
 
@@ -64,7 +64,7 @@ def test_every_kernel_passes_every_case_in_every_dtype(backend, tmp_path):
     rows = list(
         map(json.loads, run_nnjax("bench", "kernels", *flags, cwd=tmp_path).stdout.splitlines())
     )
-    assert not [row for row in rows if row["note"] == "out of time"]
+    assert not [row for row in rows if row["reason"] == "out of time"]
     assert sum(row["status"] == "ok" and ":" in row["subject"] for row in rows) > 50
 
 

@@ -1,29 +1,34 @@
 """Learning BPE merges, beside Hugging Face's tokenizers."""
 
 import sysconfig
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from nnjax.bench._harness import Row, seconds, skip
+from nnjax.bench._harness import Contestant, Pace, contest
+from nnjax.bench._peers import attempt
+from nnjax.bench._rows import Row
 from nnjax.data import BPETokenizer
 
 _CHARACTERS, _VOCAB = 10**7, 256 + 4000
 
 
-def run() -> Iterator[Row]:
+def run() -> list[Row]:
     """One row for each learner. Repeating a short text would flatter both, which count words."""
     text = _library_source()
-    ours = seconds(lambda: BPETokenizer.train(text, _VOCAB))
-    note = f"{len(text.encode()) / 1e6:.1f} MB"
-    yield Row("bpe", "nnjax", "cpu", value=ours, unit="s", speedup=1.0, note=note)
-    try:
-        from tokenizers import ByteLevelBPETokenizer
-    except ImportError:
-        yield skip("bpe", "tokenizers", "cpu", "tokenizers is not installed")
-        return
-    peer, lines = ByteLevelBPETokenizer(), text.splitlines(keepends=True)
-    theirs = seconds(lambda: peer.train_from_iterator(lines, _VOCAB, show_progress=False))
-    yield Row("bpe", "tokenizers", "cpu", value=theirs, unit="s", speedup=theirs / ours)
+    ours = Contestant(partial(BPETokenizer.train, text, _VOCAB), "s")
+    peer = attempt(partial(_tokenizers, text.splitlines(keepends=True)), "tokenizers")
+    rows = contest("bpe", "cpu", {"nnjax": ours}, {"tokenizers": peer}, Pace(3, 0))
+    rows[0].note = f"{len(text.encode()) / 1e6:.1f} MB"
+    return rows
+
+
+def _tokenizers(lines: list[str]) -> Contestant:
+    from tokenizers import ByteLevelBPETokenizer
+
+    def learn() -> None:
+        ByteLevelBPETokenizer().train_from_iterator(lines, _VOCAB, show_progress=False)
+
+    return Contestant(learn, "s")
 
 
 def _library_source() -> str:

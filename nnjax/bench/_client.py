@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nnjax._process import environment
+from nnjax.bench._rows import COUNTERS
 from nnjax.errors import NnjaxError
 
 _PATIENCE_SECONDS = 600
@@ -26,6 +27,7 @@ class Exchange:
     tokens: int = 0
     finished: bool = False
     arrivals: list[float] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)  # log-probabilities, if they were asked for
     seconds: float = 0.0
 
 
@@ -47,6 +49,7 @@ class Client:
                     event = json.loads(text)
                     result.tokens += (event.get("usage") or {}).get("completion_tokens", 0)
                     for choice in event.get("choices", ()):
+                        result.scores += (choice["logprobs"] or {}).get("token_logprobs", [])
                         result.finished |= bool(choice["finish_reason"])
                         if choice.get("text") or choice.get("delta", {}).get("content"):
                             result.arrivals.append(time.perf_counter() - started)
@@ -58,6 +61,13 @@ class Client:
             connection.request("GET", "/metrics")
             text = connection.getresponse().read().decode()
         return {name: float(value) for name, value in re.findall(r"^(\w\S*) (\S+)$", text, re.M)}
+
+    def counters(self) -> dict[str, int]:
+        """Those of a row's that the server keeps."""
+        found = self.metrics()
+        names = {name: f"nnjax_{name}_total" for name in COUNTERS}
+        names["compiles"] = "nnjax_compilations_total"
+        return {name: int(found[metric]) for name, metric in names.items() if metric in found}
 
     def _connect(self) -> http.client.HTTPConnection:
         return http.client.HTTPConnection("127.0.0.1", self._port, timeout=_PATIENCE_SECONDS)

@@ -1,8 +1,7 @@
 """Decoding and prefill at one width of weights, in a race with llama.cpp and transformers."""
 
-import importlib.util
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -14,24 +13,29 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnjax.bench._harness import Row, race, seconds, skip
-from nnjax.bench._step import PEER_DEVICES
+from nnjax import formats
+from nnjax.bench import _errors
+from nnjax.bench._harness import QUICK, Contestant, Pace, contest
+from nnjax.bench._peers import TORCH_DEVICES, attempt
+from nnjax.bench._plan import Plan
+from nnjax.bench._rows import Row, skip
 from nnjax.decoding._generator import shared_start
 from nnjax.errors import NnjaxError
+from nnjax.formats._load import is_checkpoint
 from nnjax.inference import TextSession
-from nnjax.inference._resident import open_model
+from nnjax.inference._resident import Opened, open_model
 from nnjax.models import Decoder
 from nnjax.runtime import Backend
 
 CASES = ("decode", "long", "prefill", "batch")
-_TOKENS, _ROUNDS = 32, 5
+_TOKENS = 32
 _PROMPTS = {"decode": 5, "long": 1025, "prefill": 512, "batch": 5}  # tokens
 _STREAMS = (1, 2, 4, 8, 16)
-_PROBE_BYTES = 2**30
+_PROBE, _PROBE_BYTES = "memory reads", 2**30
 
 
 @dataclass(frozen=True)
-class _Contestant:
+class _Writer:
     """`greedy(prompt, count)` gives ids, and reads only what differs from its last prompt."""
 
     greedy: Callable[[list[int], int], list[int]]
@@ -40,10 +44,11 @@ class _Contestant:
 
 
 def run(
-    source: str, width: str, backend: Backend, threads: int, cases: Collection[str], text: str
-) -> Iterator[Row]:
+    plan: Plan, width: str, backend: Backend, cases: Collection[str], text: str
+) -> Iterator[list[Row]]:
     """The rows of each case. Prompts are the start of `text`."""
-    session = TextSession(source, backend, width, tiles=threads)
+    session = TextSession(plan.model, backend, width, tiles=plan.threads)
+    opened = open_model(plan.model, Decoder, "a language model")
     model, ids = session.model, session.tokenizer.encode(text[:20_000])
     entry = 2 * model.depth * model._attention.kv_heads * model._head_dim  # keys and values
 
@@ -52,113 +57,104 @@ def run(
 
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(session._generator.params))
     me = f"nnjax {session.implementation}"
-    field = {me: _Contestant(lambda *arguments: ours(*arguments).ids, size, 4 * entry)}
-    absent: dict[str, str] = {}
+    field: dict[str, _Writer | str] = {me: _Writer(lambda *x: ours(*x).ids, size, 4 * entry)}
     with ExitStack() as stack:
-        peers = {
-            "llama.cpp": partial(_llama_cpp, source, width, backend, threads, 2 * entry, stack),
-            "transformers": partial(_transformers, source, width, backend, threads),
-        }
-        for name, start in peers.items() if set(cases) != {"batch"} else ():
-            try:
-                field |= start()
-            except (NnjaxError, OSError, ValueError) as error:
-                absent[name] = str(error)
+        if set(cases) != {"batch"}:
+            start = partial(_llama_cpp, plan, opened, width, backend, 2 * entry, stack)
+            found = attempt(start, "llama_cpp", "gguf")
+            field.update({"llama.cpp": found} if isinstance(found, str) else found)
+            own = "bf16" if width == "int8" else width  # it has no int8 of its own
+            start_theirs = partial(_transformers, plan, own, backend, stack)
+            field[f"transformers {own}"] = attempt(start_theirs, "torch", "transformers")
         for case in cases:
             label, prompt = f"{case} {width}", np.resize(ids, _PROMPTS[case]).tolist()
+            error = partial(_errors.of_session, session, opened, prompt)
+            checked = partial(Contestant, unit="tokens/s", tolerance=_errors.TOLERANCES[width])
             if len(prompt) + _TOKENS > model.context:
-                yield skip(label, me, backend.name, "the model's context is too short")
-            elif case == "batch":
-                yield from _batch(label, backend, ours, prompt)
-            else:
-                yield from _race(label, backend, threads, field, prompt, model.vocab)
-                yield from (skip(label, name, backend.name, why) for name, why in absent.items())
+                yield [skip(label, me, backend.name, "the model's context is too short")]
+            elif case != "batch":
+                yield _race(plan, label, backend, field, prompt, partial(checked, error=error))
+            else:  # each size is timed alone, since a new one makes a new cache
+                rows = []
+                for n in _STREAMS:
+                    call = partial(ours, [prompt] * n, _TOKENS)
+                    each = checked(call, amount=n * _TOKENS, error=partial(error, n))
+                    rows += contest(label, backend.name, {f"nnjax, {n} at once": each}, {}, Pace(3))
+                yield rows
 
 
 def _race(
+    plan: Plan,
     label: str,
     backend: Backend,
-    threads: int,
-    field: dict[str, _Contestant],
+    field: Mapping[str, _Writer | str],
     prompt: list[int],
-    vocab: int,
-) -> Iterator[Row]:
+    checked: Callable[..., Contestant],
+) -> list[Row]:
     """To decode, the prompt is already in the cache. To prefill, none of it is."""
     prefill = label.startswith("prefill")
-    variants = [prompt, [(prompt[0] + 1) % vocab, *prompt[1:]]][: 1 + prefill]
+    variants = [prompt, [int(not prompt[0]), *prompt[1:]]][: 1 + prefill]
     count, tokens = (1, len(prompt)) if prefill else (_TOKENS, _TOKENS)
+    writers = {name: each for name, each in field.items() if isinstance(each, _Writer)}
     drawn: dict[str, list[int]] = {}
 
     def call(name: str, prompts: Iterator[list[int]]) -> None:
-        drawn.setdefault(name, field[name].greedy(next(prompts), count))
+        drawn.setdefault(name, writers[name].greedy(next(prompts), count))
 
-    calls: dict[str, Any] = {name: partial(call, name, cycle(variants)) for name in field}
-    first = {name: seconds(each) for name, each in calls.items()}
-    with ThreadPoolExecutor(threads) as pool:
-        if backend.name == "cpu" and not prefill:
-            parts = np.array_split(np.ones(_PROBE_BYTES // 8, np.int64), threads)
-            calls["memory"] = lambda: list(pool.map(np.max, parts))
-        timings = race(calls, rounds=_ROUNDS)
+    me = next(iter(field))
+    calls = {name: partial(call, name, cycle(variants)) for name in writers}
+    ours = {me: checked(calls[me], amount=tokens)}
+    peers = {
+        name: each if isinstance(each, str) else Contestant(calls[name], "tokens/s", tokens)
+        for name, each in field.items()
+        if name != me
+    }
+    with ThreadPoolExecutor(plan.threads) as pool:
+        if backend.name == "cpu" and not (prefill or plan.quick):
+            parts = np.array_split(np.ones(_PROBE_BYTES // 8, np.int64), plan.threads)
+            peers[_PROBE] = Contestant(
+                lambda: [*pool.map(np.max, parts)], "GB/s", _PROBE_BYTES / 1e9
+            )
+        rows = contest(label, backend.name, ours, peers, QUICK if plan.quick else Pace())
 
-    me, probe = next(iter(field)), timings.pop("memory", None)
-    for name, timing in timings.items():
-        rate = tokens / timing.median
-        row = Row(label, name, backend.name, "ok", rate, "tokens/s")
-        row.spread = rate * timing.spread / timing.median
-        row.speedup = timing.median / timings[me].median
-        if name == me:
-            row.compile_seconds = first[me]
-        elif (same := shared_start(drawn[name], drawn[me])) < count:
-            row.note = f"its tokens differ after {same}"
-        if probe and field[name].weight_bytes:
-            read = field[name].weight_bytes + field[name].cache_bytes * (len(prompt) + count // 2)
-            row.share = rate * read / (_PROBE_BYTES / probe.median)
-        yield row
-    if probe:
-        yield Row(label, "memory reads", "cpu", "ok", _PROBE_BYTES / probe.median / 1e9, "GB/s")
-
-
-def _batch(label: str, backend: Backend, ours: Any, prompt: list[int]) -> Iterator[Row]:
-    """All streams' tokens together. Each size is timed alone, since a new one makes a new cache."""
-    alone = 0.0
-    for streams in _STREAMS:
-        timing = race({"": partial(ours, [prompt] * streams, _TOKENS)}, rounds=3)[""]
-        rate, alone = streams * _TOKENS / timing.median, alone or timing.median
-        row = Row(label, f"nnjax, {streams} at once", backend.name, "ok", rate, "tokens/s")
-        row.spread, row.speedup = rate * timing.spread / timing.median, timing.median / alone
-        yield row
+    bandwidth = next((row.value for row in rows if row.subject == _PROBE), None)
+    for row in rows:
+        if row.value and (writer := writers.get(row.subject)):
+            if (same := shared_start(drawn[row.subject], drawn[me])) < count:
+                row.note = f"its tokens differ after {same}"
+            if bandwidth and writer.weight_bytes:
+                read = writer.weight_bytes + writer.cache_bytes * (len(prompt) + count // 2)
+                row.share = row.value * read / (1e9 * bandwidth)
+    return rows
 
 
 def _llama_cpp(
-    source: str, width: str, backend: Backend, threads: int, cache_bytes: int, stack: ExitStack
-) -> dict[str, _Contestant]:
+    plan: Plan, opened: Opened, width: str, backend: Backend, cache_bytes: int, stack: ExitStack
+) -> dict[str, _Writer]:
     """Both its forms of attention, since neither is always the faster."""
-    _need("llama_cpp", "gguf")
     if backend.name != "cpu":
         raise NnjaxError("llama.cpp is compared on the CPU only")
     from nnjax.bench._llama_cpp import FORMATS, Peer, write
 
     path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
-    write(open_model(source, Decoder, "a language model"), width, path)
+    write(opened, width, path)
     found, capacity = {}, max(_PROMPTS.values()) + _TOKENS
     for flash in (False, True):
-        peer = Peer(path, capacity=capacity, threads=threads, flash=flash)
+        peer = Peer(path, capacity=capacity, threads=plan.threads, flash=flash)
         greedy = _stepping(stack.enter_context(closing(peer)).next_token)
         name = f"llama.cpp {FORMATS[width]}{', flash' * flash}"
-        found[name] = _Contestant(greedy, path.stat().st_size, cache_bytes)
+        found[name] = _Writer(greedy, path.stat().st_size, cache_bytes)
     return found
 
 
-def _transformers(
-    source: str, width: str, backend: Backend, threads: int
-) -> dict[str, _Contestant]:
-    """It has no int8 of its own, so that meets its bf16."""
-    _need("torch", "transformers")
+def _transformers(plan: Plan, width: str, backend: Backend, stack: ExitStack) -> _Writer:
     from nnjax.bench._torch_generate import Peer
 
-    own = "bf16" if width == "int8" else width
-    peer = Peer(source, own, device=PEER_DEVICES[backend.name], threads=threads)
-    return {f"transformers {own}": _Contestant(_stepping(peer.next_token))}
+    if is_checkpoint(source := plan.model):
+        loaded, source = formats.load(source), stack.enter_context(tempfile.TemporaryDirectory())
+        formats.export(source, loaded.model, loaded.params)
+    peer = Peer(source, width, device=TORCH_DEVICES[backend.name], threads=plan.threads)
+    return _Writer(_stepping(peer.next_token))
 
 
 def _stepping(next_token: Callable[[int, list[int]], int]) -> Callable[[list[int], int], list[int]]:
@@ -173,9 +169,3 @@ def _stepping(next_token: Callable[[int, list[int]], int]) -> Callable[[list[int
         return new
 
     return greedy
-
-
-def _need(*modules: str) -> None:
-    for module in modules:
-        if not importlib.util.find_spec(module):
-            raise NnjaxError(f"{module} is not installed; see docs/benchmarks.md")

@@ -3,7 +3,7 @@
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,70 +11,85 @@ import jax
 import numpy as np
 
 from nnjax import formats
-from nnjax.bench import _decode
-from nnjax.bench._harness import Row, race, run_module, seconds, skip
-from nnjax.data import AsciiTokenizer, read_corpus
+from nnjax._tree import map_named, parameter_shapes
+from nnjax.bench import _decode, _errors
+from nnjax.bench._harness import Contestant, Pace, Timing, contest
+from nnjax.bench._plan import Plan
+from nnjax.bench._processes import run_module
+from nnjax.bench._rows import Row, skip
+from nnjax.data import AsciiTokenizer, ByteTokenizer, read_corpus
 from nnjax.errors import BackendError, NnjaxError
 from nnjax.inference import TextSession
+from nnjax.inference._resident import open_model
 from nnjax.models import Decoder
 from nnjax.ops._packed import WIDTHS
 from nnjax.runtime import Backend, select_backend
 
 CASES = ("tiny", *_decode.CASES, "perplexity", "memory", "start")
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUICK_CASES = ("decode", "prefill")
 _PROMPT, _TOKENS = "Once upon a time", 64
 _TINY = Decoder.gpt2(vocab=96, width=64, depth=4, heads=4, context=64)
 _STATUS = Path("/proc/self/status")
 _PASSAGES, _PASSAGE_CHARACTERS = 32, 3000
 
 
-def run(
-    source: str,
-    backend: Backend,
-    cases: Collection[str],
-    say: Callable[[str], None],
-    *,
-    threads: int = 1,
-    widths: Sequence[str] = WIDTHS,
-    texts: Sequence[Path] = (),
-) -> Iterator[Row]:
-    """All but `tiny` use `source`, and are skipped if it cannot be had."""
-    text = "".join(read_corpus(texts).chunks())
-    measures = {"tiny": partial(_tiny, backend)} if "tiny" in cases else {}
-    if raced := [case for case in _decode.CASES if case in cases]:
-        for width in widths:
-            arguments = source, width, backend, threads, raced, text
-            measures[f"{', '.join(raced)} {width}"] = partial(_decode.run, *arguments)
-    others = {
-        "perplexity": partial(_perplexity, source, backend, threads, widths, text),
-        "memory": partial(_memory, source, backend, widths),
-        "start": partial(_start, source, backend),
-    }
-    for name, measure in (measures | {c: others[c] for c in others if c in cases}).items():
-        say(f"Measuring {name}")
+def run(plan: Plan, backend: Backend, cases: Sequence[str]) -> Iterator[list[Row]]:
+    """All but `tiny` use the plan's model, and are skipped if it cannot be had."""
+    text, source = "".join(read_corpus(plan.texts).chunks()), plan.model
+    widths = plan.widths or WIDTHS[: 1 if plan.quick else None]
+    backend, raced = select_backend(backend, 1), [case for case in _decode.CASES if case in cases]
+
+    def guarded(
+        names: list[str], measure: Callable[[], Iterator[list[Row]]]
+    ) -> Iterator[list[Row]]:
+        plan.say(f"Timing {', '.join(names)}")
         try:
-            yield from measure()
+            for rows in measure():
+                names.remove(rows[0].case)
+                yield rows
         except NnjaxError as error:
-            yield skip(name, "nnjax", backend.name, str(error))
+            yield [skip(name, "nnjax", backend.name, error) for name in names]
+
+    if "tiny" in cases:
+        yield _tiny(backend)
+    for width in widths if raced else ():
+        names = [f"{case} {width}" for case in raced]
+        yield from guarded(names, partial(_decode.run, plan, width, backend, raced, text))
+    others: dict[str, Callable[[], Iterator[list[Row]]]] = {
+        "perplexity": lambda: iter([[*_perplexity(source, backend, plan.threads, widths, text)]]),
+        "memory": lambda: iter([[*_memory(source, backend, widths)]]),
+        "start": lambda: iter([[*_start(source, backend)]]),
+    }
+    for name in (name for name in others if name in cases):
+        yield from guarded([name], others[name])
 
 
-def _tiny(backend: Backend) -> Iterator[Row]:
+def make_up(folder: Path) -> None:
+    """A small Llama that needs no download. Its weights are large enough for errors to show."""
+    model = Decoder.llama(vocab=256, width=128, depth=2, heads=4, context=576)
+    normal = np.random.default_rng(0).normal
+    params = jax.tree.map(
+        lambda leaf: normal(0, 0.1, leaf.shape).astype(np.float32), parameter_shapes(model)
+    )
+    params = map_named(lambda name, leaf: leaf + name.endswith("scale"), params)
+    formats.save(folder, model, params, tokenizer=ByteTokenizer())
+
+
+def _tiny(backend: Backend) -> list[Row]:
     """Whole calls that fill the context, from text to text."""
-    source, calls, absent = (_TINY, _TINY.init(jax.random.key(0)), AsciiTokenizer()), {}, []
+    source, ours, absent = (_TINY, _TINY.init(jax.random.key(0)), AsciiTokenizer()), {}, []
+    opened, tolerance = open_model(source, Decoder, "a language model"), _errors.TOLERANCES["f32"]
     for form in ("xla", "native"):
         try:
             session = TextSession(source, backend, implementation=form)
-        except BackendError as error:
-            absent.append(skip("tiny", f"nnjax {form}", backend.name, str(error)))
+        except BackendError as refusal:
+            absent.append(skip("tiny", f"nnjax {form}", backend.name, refusal))
             continue
+        error = partial(_errors.of_session, session, opened, session.tokenizer.encode("a"))
         for name, t in (("greedy", 0), ("sampled", 0.8)):
             call = partial(session.generate, "a", max_tokens=_TOKENS, seed=0, temperature=t)
-            calls[f"nnjax {form}, {name}"] = call
-    first = {name: seconds(call) for name, call in calls.items()}
-    for name, timing in race(calls, rounds=5).items():
-        value, spread = (1e6 * x / _TOKENS for x in (timing.median, timing.spread))
-        yield Row("tiny", name, backend.name, "ok", value, "us/token", spread, first[name])
-    yield from absent
+            ours[f"nnjax {form}, {name}"] = Contestant(call, "us/token", _TOKENS, error, tolerance)
+    return contest("tiny", backend.name, ours, {}, Pace()) + absent
 
 
 def _perplexity(
@@ -114,12 +129,12 @@ def _memory(source: str, backend: Backend, widths: Sequence[str]) -> Iterator[Ro
 def _start(source: str, backend: Backend) -> Iterator[Row]:
     """`nnjax generate` to its first token and out, before and after its programs are on disk."""
     command = ["generate", "--model", source, "--prompt", _PROMPT, "--max-tokens", 1]
-    command += ["--backend", backend.name]
+    command += ["--backend", backend.name, "--json"]
     with tempfile.TemporaryDirectory() as folder:
         runs = [run_module("nnjax", command, compiled=folder) for _ in range(2)]
     for name, done in zip(("first run", "second run"), runs, strict=True):
-        ratio = done.seconds / runs[0].seconds
-        yield Row("start", name, backend.name, value=done.seconds, unit="s", speedup=ratio)
+        timed = Timing.of([done.seconds]).fields("s")
+        yield Row("start", name, backend.name, counters=done.counters, **timed)
 
 
 def _print_resident() -> None:

@@ -1,49 +1,30 @@
-"""Timing contestants side by side, and the rows that report them."""
+"""The one way in which every suite measures: first call, error, timing, counters, each apart."""
 
-import importlib.metadata
-import platform
-import re
+import math
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import nnjax
-from nnjax._process import environment
-from nnjax.errors import NnjaxError
+from nnjax import telemetry
+from nnjax.bench._rows import PER_SECOND, Row, skip
+from nnjax.errors import TelemetryError
+from nnjax.telemetry._totals import totals
 
-# A child's peak memory starts from its parent's, so the measured process gets a small parent.
-_LAUNCHER = """
-import resource, subprocess, sys, time
-started = time.perf_counter()
-status = subprocess.run(sys.argv[1:]).returncode
-print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-sys.exit(status)
-"""
+Call = Callable[[], object]  # which returns only when its work is done
+Counters = dict[str, int]
 
 
-@dataclass
-class Row:
-    """One contestant's result in one case."""
+@dataclass(frozen=True)
+class Pace:
+    """How many turns each contestant takes, and how long a turn is at least."""
 
-    case: str
-    subject: str
-    backend: str
-    status: str = "ok"  # or "skipped" or "failed", with the reason in `note`
-    value: float | None = None
-    unit: str = ""
-    spread: float | None = None  # the interquartile range
-    compile_seconds: float | None = None
-    speedup: float | None = None  # this row's time over that of its case's first row
-    share: float | None = None  # of the ceiling that was measured in the same run
-    error: float | None = None  # relative to the largest entry
-    val_loss: float | None = None
-    note: str = ""
+    rounds: int = 5
+    turn_seconds: float = 0.4
+
+
+QUICK = Pace(3, 0.03)
 
 
 @dataclass(frozen=True)
@@ -52,67 +33,110 @@ class Timing:
 
     median: float
     spread: float
+    samples: int
+
+    @classmethod
+    def of(cls, times: Sequence[float]) -> Self:
+        if len(times) == 1:
+            return cls(times[0], 0.0, 1)
+        low, middle, high = statistics.quantiles(times, method="inclusive")
+        return cls(middle, high - low, len(times))
+
+    def fields(self, unit: str, amount: float = 1) -> dict[str, Any]:
+        """For a row. A call does `amount` of work: a rate is that a second, a time is for one."""
+        if unit.endswith("/s"):
+            value = amount / self.median
+        else:
+            value = PER_SECOND[unit.partition("/")[0]] * self.median / amount
+        spread = value * self.spread / self.median if self.samples > 1 else None
+        found = {"value": value, "unit": unit, "spread": spread}
+        return found | {"seconds": self.median, "samples": self.samples}
 
 
-def race(
-    contestants: Mapping[str, Callable[[], object]], rounds: int, turn_seconds: float = 0.4
-) -> dict[str, Timing]:
-    """Time synchronous calls in short alternating turns, so that all meet the same noise."""
-    times: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(rounds):
-        for name, call in contestants.items():
+@dataclass(frozen=True)
+class Contestant:
+    call: Call
+    unit: str = "ms"
+    amount: float = 1
+    error: Callable[[], float] | None = None  # of a sample of its results, against the reference
+    tolerance: float = math.inf
+    counters: Callable[[], Counters] | None = None  # if its work is done in another process
+
+
+def contest(
+    case: str,
+    backend: str,
+    ours: Mapping[str, Contestant],
+    peers: Mapping[str, Contestant | str],
+    pace: Pace,
+) -> list[Row]:
+    """A row each. A peer that is absent is given as the reason. What is wrong is not timed."""
+    rows, first, entered = {}, {}, {}
+    for name, each in {**ours, **peers}.items():
+        if isinstance(each, str):
+            rows[name] = skip(case, name, backend, each, peer=True)
+            continue
+        try:
+            first[name] = seconds(each.call)
+        except Exception as fault:
+            if name in ours:
+                raise
+            rows[name] = skip(case, name, backend, fault, peer=True)  # say, with no compiler
+            continue
+        found = verdict(each.error(), each.tolerance) if each.error else {}
+        rows[name] = Row(case, name, backend, peer=name in peers, **found)
+        if rows[name].status == "ok":
+            entered[name] = each
+
+    for name, timing in race({name: each.call for name, each in entered.items()}, pace).items():
+        vars(rows[name]).update(timing.fields(entered[name].unit, entered[name].amount))
+        rows[name].compile_seconds = max(first[name] - timing.median, 0)
+
+    own = {name: each for name, each in entered.items() if name in ours}
+    counted = count({name: each.call for name, each in own.items() if not each.counters})
+    for name, each in own.items():
+        rows[name].counters = each.counters() if each.counters else counted[name]
+    return list(rows.values())
+
+
+def race(calls: Mapping[str, Call], pace: Pace) -> dict[str, Timing]:
+    """Time calls in short alternating turns, so that all meet the same noise."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(pace.rounds):
+        for name, call in calls.items():
             call()  # untimed: it refills the caches, while the last contestant's threads wind down
-            deadline = time.perf_counter() + turn_seconds
+            deadline = time.perf_counter() + pace.turn_seconds
             times[name].append(seconds(call))
             while time.perf_counter() < deadline:
                 times[name].append(seconds(call))
-    quartiles = {name: statistics.quantiles(values) for name, values in times.items()}
-    return {name: Timing(q[1], q[2] - q[0]) for name, q in quartiles.items()}
+    return {name: Timing.of(values) for name, values in times.items()}
 
 
-def seconds(call: Callable[[], object]) -> float:
+def count(calls: Mapping[str, Call]) -> dict[str, Counters]:
+    """What one more of each call does; nothing, on a jax that cannot be observed."""
+    counted: dict[str, Counters] = {name: {} for name in calls}
+    try:
+        with telemetry.record() as seen:
+            for name, call in calls.items():
+                before = len(seen.events)
+                call()
+                counted[name] = totals(seen.events[before:])
+    except TelemetryError:
+        pass
+    return counted
+
+
+def verdict(error: float, tolerance: float) -> dict[str, Any]:
+    """A row's fields for this error."""
+    if not math.isfinite(error):
+        return {"status": "failed", "reason": "a result is not finite"}
+    if error >= tolerance:
+        return {"status": "failed", "error": error, "reason": f"the error is above {tolerance:g}"}
+    return {"status": "ok", "error": error}
+
+
+def seconds(call: Call) -> float:
     """How long one call takes."""
     started = time.perf_counter()
     call()
     return time.perf_counter() - started
-
-
-@dataclass(frozen=True)
-class Process:
-    """A finished process, measured from outside."""
-
-    output: str
-    seconds: float
-    peak_bytes: int
-
-
-def run_module(module: str, arguments: Sequence[object], compiled: str | None = None) -> Process:
-    """Run `python -m module` from this copy of nnjax. Its only compilation cache is `compiled`."""
-    env = environment(JAX_ENABLE_COMPILATION_CACHE=str(bool(compiled)))
-    env |= {"JAX_COMPILATION_CACHE_DIR": compiled} if compiled else {}
-    command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", module, *map(str, arguments)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    if done.returncode:
-        last_line = done.stderr.strip().rpartition("\n")[2]
-        raise NnjaxError(f"python -m {module} failed: {last_line}")
-    output, _, measures = done.stdout.rstrip().rpartition("\n")
-    elapsed, peak = measures.split()
-    return Process(output, float(elapsed), int(peak) * (1 if sys.platform == "darwin" else 1024))
-
-
-def machine() -> dict[str, Any]:
-    """The processor and the versions that a result belongs to."""
-    facts: dict[str, Any] = {"cpu": platform.processor() or platform.machine()}
-    with suppress(OSError):
-        if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            facts["cpu"] = name[1]
-    facts |= {"python": platform.python_version(), "nnjax": nnjax.__version__}
-    for package in ("jax", "torch", "transformers", "llama-cpp-python"):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            facts[package] = importlib.metadata.version(package)
-    return facts
-
-
-def skip(case: str, subject: str, backend: str, reason: str) -> Row:
-    """The row of a contestant that cannot run here."""
-    return Row(case, subject, backend, "skipped", note=reason.strip().partition("\n")[0])

@@ -1,7 +1,6 @@
 """The child process of the kernels suite: it checks one case, or times one workload."""
 
 import importlib.util
-import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 
 from nnjax import ops
 from nnjax._conformance import CASES, TOLERANCES, error
-from nnjax.bench._harness import race
+from nnjax.bench._harness import QUICK, count, race, verdict
 from nnjax.bench._workers import Message, serve
 from nnjax.bench._workloads import Workload, workloads
 from nnjax.errors import BackendError
@@ -23,14 +22,13 @@ from nnjax.ops import _kernels
 from nnjax.runtime import select_backend
 from pallas_kernels.target import current_target
 
-_ROUNDS, _TURN_SECONDS = 3, 0.03
 _TF32_TOLERANCE = 1e-2  # timed float32 products run at the default precision, with 11 bits
 
 
 def check(case: int, implementation: str, dtype: str) -> Message:
     """One case of the conformance suite."""
     worst = error(CASES[case], implementation, dtype)
-    return _verdict(worst, TOLERANCES[dtype])
+    return verdict(worst, TOLERANCES[dtype])
 
 
 def ceilings() -> Message:
@@ -79,16 +77,16 @@ def measure(index: int, names: Sequence[str]) -> Message:
     def enter(name: str) -> Message:
         function, seconds = programs[name].result()
         call = partial(function, arrays, dy, *inputs)
-        verdict = _verdict(float(_distance(call(), expected)), tolerance)
-        if verdict["status"] == "ok":
+        found = verdict(float(_distance(call(), expected)), tolerance)
+        if found["status"] == "ok":
             calls[name] = call, jax.block_until_ready
-        return verdict | {"compile_seconds": seconds}
+        return found | {"compile_seconds": seconds}
 
     def enter_pytorch() -> Message:
         if not importlib.util.find_spec("torch"):
-            return {"status": "skipped", "note": "PyTorch is not installed"}
+            return {"status": "skipped", "reason": "PyTorch is not installed"}
         if "segment_ids" in arrays:
-            return {"status": "skipped", "note": "its fused attention takes no packed sequences"}
+            return {"status": "skipped", "reason": "its fused attention takes no packed sequences"}
         from nnjax.bench import _torch_kernels as peer
 
         call = peer.prepare(case.op, inputs, case.options | arrays, dy)
@@ -103,6 +101,9 @@ def measure(index: int, names: Sequence[str]) -> Message:
         results["PyTorch"]["status"] = "skipped"
     for name, timing in _race(calls).items():
         results[name] |= timing
+    once = {name: partial(_burst, 1, *pair) for name, pair in calls.items() if name != "PyTorch"}
+    for name, counters in count(once).items():
+        results[name]["counters"] = counters
     if "PyTorch" in calls:
         sys.modules["nnjax.bench._torch_kernels"].release()
     failed = any(result["status"] == "failed" for result in results.values())
@@ -135,35 +136,30 @@ def _distance(ours: Sequence[jax.Array], exact: Sequence[jax.Array]) -> jax.Arra
 
 def _race(calls: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]) -> dict[str, Message]:
     """Microseconds for each (start, wait). A GPU gets ten calls to a wait, as in a model."""
-    count = 10 if current_target().is_gpu else 1
-
-    def burst(start: Callable[[], Any], wait: Callable[[Any], Any]) -> None:
-        for _ in range(count - 1):
-            start()
-        wait(start())
-
-    bursts = {name: partial(burst, *pair) for name, pair in calls.items()}
+    size = 10 if current_target().is_gpu else 1
+    timings = race({name: partial(_burst, size, *pair) for name, pair in calls.items()}, QUICK)
     return {
-        name: {"value": 1e6 * timing.median / count, "spread": 1e6 * timing.spread / count}
-        for name, timing in race(bursts, _ROUNDS, _TURN_SECONDS).items()
+        name: timing.fields("us", size) | {"seconds": timing.median / size}
+        for name, timing in timings.items()
     }
 
 
-def _verdict(worst: float, tolerance: float) -> Message:
-    if not math.isfinite(worst):
-        return {"status": "failed", "note": "a result is not finite"}
-    if worst >= tolerance:
-        return {"status": "failed", "error": worst, "note": f"the error is above {tolerance:g}"}
-    return {"status": "ok", "error": worst}
+def _burst(size: int, start: Callable[[], Any], wait: Callable[[Any], Any]) -> None:
+    for _ in range(size - 1):
+        start()
+    wait(start())
 
 
 def _attempt(function: Callable[..., Message], *arguments: Any, **options: Any) -> Message:
     try:
         return function(*arguments, **options)
     except BackendError as refusal:
-        return {"status": "skipped", "note": str(refusal).partition(": ")[2].rpartition(". Use")[0]}
+        return {
+            "status": "skipped",
+            "reason": str(refusal).partition(": ")[2].rpartition(". Use")[0],
+        }
     except Exception as fault:  # a compiler or a driver may raise anything, and that is the finding
-        return {"status": "failed", "note": " ".join(repr(fault).split())[:300]}
+        return {"status": "failed", "reason": " ".join(repr(fault).split())[:300]}
 
 
 if __name__ == "__main__":

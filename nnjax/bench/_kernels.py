@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import product
@@ -11,21 +11,34 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from nnjax._conformance import CASES, TOLERANCES, ordinary_cases
-from nnjax.bench._harness import Row
+from nnjax import _conformance
+from nnjax._conformance import TOLERANCES, ordinary_cases
+from nnjax.bench._plan import Plan
+from nnjax.bench._rows import Row
 from nnjax.bench._workers import Message, Worker
 from nnjax.bench._workloads import Workload, workloads
+from nnjax.ops import _timings
 from nnjax.ops._choice import implementations
 from nnjax.ops._kernels import KERNELS
 from nnjax.ops._timings import Record, Work, jax_series
 from nnjax.runtime import Backend
 
-OPS = tuple(KERNELS)
-MINUTES = 7.5
+CASES = tuple(KERNELS)
+QUICK_CASES = ("rms_norm",)
+_MINUTES = 7.5
 _ON_A_GPU = ("xla", "cudnn", "triton", "mosaic")
 _SIMULATED = ("pallas_interpret", "mosaic_interpret")
 _MOST_WORKERS = 8  # each holds about half a gigabyte of a GPU
 _PATIENCE = 90  # seconds for one task
+
+
+def run(plan: Plan, backend: Backend, cases: Sequence[str]) -> Iterator[list[Row]]:
+    """With the plan's `save`, the timings are then stored for `auto`."""
+    suite = Suite(backend, cases, plan.quick, plan.minutes or _MINUTES, plan.cores, plan.say)
+    yield from suite.run()
+    if plan.save:
+        _timings.save(suite.records)
+        plan.say(f"Stored {len(suite.records)} timings in {_timings.user_file()}")
 
 
 @dataclass
@@ -33,9 +46,9 @@ class Suite:
     """One run. Off a GPU it is a rehearsal: small sizes, with the interpreters for the kernels."""
 
     backend: Backend
-    ops: Collection[str] = OPS
+    ops: Collection[str] = CASES
     quick: bool = False
-    minutes: float = MINUTES
+    minutes: float = _MINUTES
     cores: int = 1
     say: Callable[[str], None] = lambda message: None
     records: list[Record] = field(default_factory=list)  # what `auto` may go by; filled by `run`
@@ -45,14 +58,14 @@ class Suite:
         """Whether no kernel can really run."""
         return self.backend.name not in ("cuda", "rocm")
 
-    def run(self) -> Iterator[Row]:
+    def run(self) -> Iterator[list[Row]]:
         """The rows, within `minutes`. Only what passed every case is timed."""
         start, seconds = time.monotonic(), 60 * self.minutes
         if self.rehearsal:
             self.say("No NVIDIA or AMD GPU, so this is a rehearsal; its timings mean nothing.")
         passed: dict[str, list[str]] = defaultdict(list)
         for (op, name), answers in self._check_all(start + 0.6 * seconds).items():
-            yield (row := self._summary(op, name, answers))
+            yield [row := self._summary(op, name, answers)]
             if row.status == "ok" and name != "mosaic_interpret":  # that takes seconds a call
                 passed[op].append(name)
         with self._worker() as worker:
@@ -62,7 +75,7 @@ class Suite:
         return Worker("nnjax.bench._kernel_trials", self.backend.name)
 
     def _check_all(self, deadline: float) -> dict[tuple[str, str], list[Message]]:
-        cases = ordinary_cases() if self.quick else CASES
+        cases = ordinary_cases() if self.quick else _conformance.CASES
         names = _ON_A_GPU + (_SIMULATED if self.rehearsal else ())
         answers: dict[tuple[str, str], list[Message]] = {}
         tasks: SimpleQueue[Any] = SimpleQueue()
@@ -75,7 +88,8 @@ class Suite:
             with self._worker() as worker:
                 for case, name, dtype, so_far in iter(tasks.get, None):
                     if all(answer["status"] != "lost" for answer in so_far):  # it may hang again
-                        task = {"case": CASES.index(case), "implementation": name, "dtype": dtype}
+                        index = _conformance.CASES.index(case)
+                        task = {"case": index, "implementation": name, "dtype": dtype}
                         answer = worker.ask(
                             {"task": "check", **task}, patience=_PATIENCE, deadline=deadline
                         )
@@ -97,41 +111,41 @@ class Suite:
         counts = Counter(answer["status"] for answer in answers)
         row.error = max((answer["error"] for answer in answers if "error" in answer), default=None)
         if bad := [answer for answer in answers if answer["status"] in ("failed", "lost")]:
-            row.status, row.note = "failed", "; ".join(f"{a['case']}: {a['note']}" for a in bad[:3])
+            row.status = "failed"
+            row.reason = "; ".join(f"{answer['case']}: {answer['reason']}" for answer in bad[:3])
         elif counts["late"] or not counts["ok"]:
-            row.status, row.note = (
-                "skipped",
-                "out of time" if counts["late"] else answers[0]["note"],
-            )
+            row.status = "skipped"
+            row.reason = "out of time" if counts["late"] else answers[0]["reason"]
         else:
-            row.note = f"{counts['ok']} passed" + f", {counts['skipped']} refused" * bool(
-                counts["skipped"]
-            )
+            refused = f", {counts['skipped']} refused" * bool(counts["skipped"])
+            row.note = f"{counts['ok']} passed{refused}"
         return row
 
     def _time_all(
         self, worker: Worker, passed: dict[str, list[str]], deadline: float
-    ) -> Iterator[Row]:
+    ) -> Iterator[list[Row]]:
         answer = worker.ask({"task": "ceilings"}, patience=_PATIENCE, deadline=deadline)
         rates = answer.get("rates", {})
         for name, rate in rates.items():
             subject, unit, per = (
                 (name, "GB/s", 1e9) if name == "copy" else (f"{name} product", "TFLOP/s", 1e12)
             )
-            yield Row("ceiling", subject, self.backend.name, value=rate / per, unit=unit)
+            yield [Row("ceiling", subject, self.backend.name, value=rate / per, unit=unit)]
 
         for index, workload in self._in_turn():
             if "xla" not in (names := passed[workload.case.op]):
-                answer = {"status": "skipped", "note": "XLA's form, the yardstick, did not pass"}
+                answer = {"status": "skipped", "reason": "XLA's form, the yardstick, did not pass"}
             else:
                 self.say(f"Timing {workload}")
                 task = {"task": "measure", "index": index, "names": names}
                 answer = worker.ask(task, patience=_PATIENCE, deadline=deadline)
             if "results" not in answer:
                 status = "skipped" if answer["status"] in ("late", "skipped") else "failed"
-                yield Row(str(workload), "all", self.backend.name, status, note=answer["note"])
+                yield [
+                    Row(str(workload), "all", self.backend.name, status, reason=answer["reason"])
+                ]
                 continue
-            yield from self._rows(workload, answer["results"], rates)
+            yield list(self._rows(workload, answer["results"], rates))
             times = {
                 name: result["value"]
                 for name, result in answer["results"].items()
@@ -158,10 +172,9 @@ class Suite:
         amount = workload.flops or workload.entries * jnp.dtype(workload.dtype).itemsize
         ceiling = rates.get(workload.dtype if workload.flops else "copy")
         for name, result in results.items():
-            row = Row(str(workload), name, self.backend.name, unit="us", **result)
-            if row.value:
-                row.speedup = (
-                    row.value / results["xla"]["value"] if "value" in results["xla"] else None
-                )
-                row.share = amount / (1e-6 * row.value) / ceiling if ceiling else None
+            row = Row(str(workload), name, self.backend.name, peer=name == "PyTorch", **result)
+            if row.value and ceiling:
+                row.share = amount / (1e-6 * row.value) / ceiling
+            if row.value and name != "xla" and (xla := results["xla"].get("value")):
+                row.note = f"{xla / row.value:.2f} times as fast as XLA"
             yield row

@@ -4,24 +4,30 @@ import random
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.client import HTTPException
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
 
+from nnjax.bench import _errors
 from nnjax.bench._client import Client, Exchange, server
-from nnjax.bench._harness import Row, race, skip
+from nnjax.bench._harness import QUICK, Contestant, Counters, Pace, Timing, contest
+from nnjax.bench._plan import Plan
+from nnjax.bench._rows import Row, skip
 from nnjax.data import read_corpus
 from nnjax.errors import NnjaxError
 from nnjax.inference import TextSession
-from nnjax.runtime import Backend
+from nnjax.inference._resident import open_model
+from nnjax.models import Decoder
+from nnjax.runtime import Backend, select_backend
 
 CASES = ("clients", "load")
-_TOKENS, _PROMPT, _CROWD, _ROUNDS = 64, 16, 8, 15
+QUICK_CASES = ("clients",)
+_TOKENS, _PROMPT, _CROWD, _REQUESTS = 64, 16, 8, 2000
 _LOAD_CLIENTS, _LOAD_QUEUE = 32, 20  # with the 8 slots, a little too few for all of them
 _MALFORMED: tuple[Any, ...] = (
     b'{"prompt": "cut sho',
@@ -33,39 +39,34 @@ _MALFORMED: tuple[Any, ...] = (
 )
 
 
-def run(
-    source: str,
-    backend: Backend,
-    cases: Collection[str],
-    say: Callable[[str], None],
-    *,
-    threads: int = 1,
-    widths: Sequence[str] = ("f32",),
-    requests: int = 2000,
-) -> Iterator[Row]:
+def run(plan: Plan, backend: Backend, cases: Sequence[str]) -> Iterator[list[Row]]:
     """Each width gets a server of its own."""
     text = "".join(read_corpus([]).chunks())
-    for width in widths:
-        flags = {"model": source, "backend": backend.name, "weights": width, "tiles": threads}
-        say(f"Starting a server with {width} weights")
+    for width in plan.widths or ["f32"]:
+        flags = {"model": plan.model, "backend": backend.name, "weights": width}
+        flags |= {"tiles": str(plan.threads), "queue": str(_LOAD_QUEUE)}
+        plan.say(f"Starting a server with {width} weights")
+        left = [f"{case} {width}" for case in cases]
         try:
-            with server(
-                [f"--{k}={v}" for k, v in (flags | {"queue": _LOAD_QUEUE}).items()]
-            ) as client:
+            with server([f"--{name}={value}" for name, value in flags.items()]) as client:
                 if "clients" in cases:
-                    session = TextSession(source, backend, width, tiles=threads)
-                    yield from _clients(f"clients {width}", client, session, text)
+                    yield _clients(plan, left[0], client, select_backend(backend, 1), width, text)
+                    left.pop(0)
                 if "load" in cases:
-                    say(f"Sending {requests:,} requests")
-                    yield from _load(f"load {width}", client, backend.name, text, requests)
+                    plan.say(f"Sending {_REQUESTS:,} requests")
+                    yield list(_load(left[0], client, backend.name, text, _REQUESTS))
         except NnjaxError as error:
-            yield skip(f"serve {width}", "nnjax", backend.name, str(error))
+            yield [skip(case, "nnjax", backend.name, error) for case in left]
 
 
-def _clients(case: str, client: Client, session: TextSession, text: str) -> Iterator[Row]:
+def _clients(
+    plan: Plan, case: str, client: Client, backend: Backend, width: str, text: str
+) -> list[Row]:
     """Whole greedy answers to new prompts, streamed to the clients. No end token may be drawn."""
+    session = TextSession(plan.model, backend, width, tiles=plan.threads)
+    opened = open_model(plan.model, Decoder, "a language model")
     ids, starts = session.tokenizer.encode(text[:50_000]), count(0, _PROMPT)
-    size = min(_PROMPT, session.model.context)
+    size = min(_PROMPT, max(session.model.context - _errors.SAMPLED_TOKENS, 1))
     body: dict[str, Any] = {"max_tokens": _TOKENS, "temperature": 0, "stream": True}
     body |= {"logit_bias": dict.fromkeys(session._end_ids, -100)}
     seen: dict[int, list[Exchange]] = {1: [], _CROWD: []}
@@ -85,19 +86,31 @@ def _clients(case: str, client: Client, session: TextSession, text: str) -> Iter
                 raise NnjaxError(f"an answer had {answer.tokens} tokens and status {answer.status}")
             seen[clients].append(answer)
 
+    def served_error(clients: int) -> float:
+        """The server gives no ids, so they are taken to be the session's."""
+        asked = {"prompt": ids[:size], "max_tokens": _errors.SAMPLED_TOKENS, "temperature": 0}
+        bodies = [asked | {"logprobs": 0}] * clients
+        *_, last = pool.map(partial(client.post, "/v1/completions"), bodies)
+        drawn = session.complete(ids[:size], max_tokens=len(last.scores), temperature=0).ids
+        return _errors.of_tokens(opened, ids[:size], drawn, last.scores)
+
+    def served_counters(clients: int) -> Counters:
+        before = client.counters()
+        together(clients)
+        return {name: n - before[name] for name, n in client.counters().items()}
+
+    enter = partial(Contestant, unit="tokens/s", tolerance=_errors.TOLERANCES[width])
+    own_error = partial(_errors.of_session, session, opened, ids[:size])
+    ours = {"TextSession": enter(alone, amount=_TOKENS, error=own_error)}
     names = {1: "1 client", _CROWD: f"{_CROWD} clients"}
-    calls = {"TextSession": alone} | {name: partial(together, n) for n, name in names.items()}
+    for n, name in names.items():
+        error, counters = partial(served_error, n), partial(served_counters, n)
+        ours[name] = enter(partial(together, n), amount=n * _TOKENS, error=error, counters=counters)
     with ThreadPoolExecutor(_CROWD) as pool:
-        timings = race(calls, _ROUNDS)
-    rates = {}
-    for (name, timing), clients in zip(timings.items(), (1, *names), strict=True):
-        rates[name] = rate = clients * _TOKENS / timing.median
-        row = Row(case, name, session.backend.name, "ok", rate, "tokens/s")
-        row.spread, row.speedup = rate * timing.spread / timing.median, rates["TextSession"] / rate
-        if name != "TextSession":
-            base = "TextSession" if clients == 1 else names[1]
-            row.note = f"{rate / rates[base]:.2f} times the rate of {base}"
-        yield row
+        rows = contest(case, backend.name, ours, {}, QUICK if plan.quick else Pace(15))
+    for base, row in pairwise(rows):
+        if row.value and base.value:
+            row.note = f"{row.value / base.value:.2f} times the rate of {base.subject}"
     for clients, answers in seen.items():
         waits: dict[str, list[float]] = {
             "first token": [wait for answer in answers for wait in answer.arrivals[:1]],
@@ -105,7 +118,8 @@ def _clients(case: str, client: Client, session: TextSession, text: str) -> Iter
             "whole answer": [answer.seconds for answer in answers],
         }
         for what, times in waits.items():
-            yield _percentiles(case, f"{names[clients]}, {what}", session.backend.name, times)
+            rows.append(_percentiles(case, f"{names[clients]}, {what}", backend.name, times))
+    return rows
 
 
 def _load(case: str, client: Client, backend: str, text: str, requests: int) -> Iterator[Row]:
@@ -148,10 +162,11 @@ def _load(case: str, client: Client, backend: str, text: str, requests: int) -> 
     with ThreadPoolExecutor(_LOAD_CLIENTS) as pool:
         outcomes = Counter(pool.map(guarded, range(requests)))
     compiled = client.metrics()["nnjax_compilations_total"] - before
-    status = "failed" if outcomes["wrong"] or compiled else "ok"
+    reason = "an answer was wrong, or something compiled" * bool(outcomes["wrong"] or compiled)
     note = ", ".join(f"{n:,} {outcome}" for outcome, n in outcomes.most_common())
     subject, note = f"{_LOAD_CLIENTS} clients", f"{note}; {compiled:.0f} compilations"
-    yield Row(case, subject, backend, status, requests, "requests", note=note)
+    status = "failed" if reason else "ok"
+    yield Row(case, subject, backend, status, requests, "requests", reason=reason, note=note)
     yield _percentiles(case, "whole answer", backend, answered)
     if all(sizes := [resident[n] for n in sorted(resident)]):
         early, late = (statistics.median(part) for part in np.array_split(sizes, 4)[1::2])
@@ -162,6 +177,5 @@ def _load(case: str, client: Client, backend: str, text: str, requests: int) -> 
 def _percentiles(case: str, subject: str, backend: str, seconds: Sequence[float]) -> Row:
     if not seconds:
         return skip(case, subject, backend, "no text came")
-    middle, tail = (1000 * np.percentile(seconds, [50, 99])).tolist()
-    note = f"the median of {len(seconds):,}; p99 is {tail:,.1f} ms"
-    return Row(case, subject, backend, value=middle, unit="ms", note=note)
+    note = f"p99 is {1000 * np.percentile(seconds, 99):,.1f} ms"
+    return Row(case, subject, backend, note=note, **Timing.of([*map(float, seconds)]).fields("ms"))

@@ -1,8 +1,7 @@
 """A training step beside PyTorch's, and what telemetry adds to one."""
 
-import importlib.util
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -11,7 +10,10 @@ import jax
 import numpy as np
 
 from nnjax import runtime, telemetry
-from nnjax.bench._harness import Row, Timing, race, seconds, skip
+from nnjax.bench import _errors
+from nnjax.bench._harness import QUICK, Contestant, Pace, contest, race
+from nnjax.bench._peers import TORCH_DEVICES, attempt
+from nnjax.bench._rows import Row, skip
 from nnjax.data import CharTokenizer, random_windows
 from nnjax.errors import TelemetryError
 from nnjax.losses import next_token_loss
@@ -20,83 +22,71 @@ from nnjax.training import _sizing, init_state, make_step
 from nnjax.training._recipe import PRESETS, Recipe
 
 RECIPE = PRESETS["nanogpt-cpu"]
-PEER_MODES = ("eager", "fused", "fused+bf16", "fused+compiled", "fused+compiled+bf16")
-PEER_DEVICES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "metal": "mps"}
-_Contestant = tuple[Callable[[], None], float]  # a step, and the seconds that its first call took
+_PEER_MODES = ("eager", "fused", "fused+bf16", "fused+compiled", "fused+compiled+bf16")
+_TOLERANCE = 2e-2  # nats, which bf16 products stay well within
+Windows = Callable[[int], Any]
 
 
-def run(text: str, backend: Backend, modes: Sequence[str], rounds: int) -> list[Row]:
-    """nanoGPT's step in each of our precisions and each of PyTorch's `modes`, taking turns."""
+def run(text: str, backend: Backend, quick: bool) -> list[Row]:
+    """nanoGPT's step in each of our precisions and each of PyTorch's modes, taking turns."""
     tokenizer = CharTokenizer.train(text)
-    ids = tokenizer.encode_array(text)
-    windows = random_windows(ids, batch=RECIPE.batch, context=RECIPE.context)
+    windows = random_windows(
+        tokenizer.encode_array(text), batch=RECIPE.batch, context=RECIPE.context
+    )
+    task = RECIPE, tokenizer.vocab_size, windows, backend
     chosen = _sizing.choose_precision(backend)  # what `nnjax train` uses here comes first
-    contestants = {
-        f"nnjax {precision}": our_step(RECIPE, tokenizer.vocab_size, windows, backend, precision)
-        for precision in dict.fromkeys([chosen, "f32", "bf16"])
+    precisions = [chosen] if quick else dict.fromkeys([chosen, "f32", "bf16"])
+    ours = {f"nnjax {precision}": our_step(*task, precision) for precision in precisions}
+    peers = {
+        f"torch {mode}": peer_step(*task, mode) for mode in _PEER_MODES[: 2 if quick else None]
     }
-    skipped = []
-    for mode in modes:
-        try:
-            contestants[f"torch {mode}"] = peer_step(
-                RECIPE, tokenizer.vocab_size, windows, backend, mode
-            )
-        except (ImportError, RuntimeError, AssertionError) as error:  # PyTorch raises all three
-            skipped.append(skip("step", f"torch {mode}", backend.name, str(error)))
-    timings = race({name: call for name, (call, _) in contestants.items()}, rounds)
-
-    def row(name: str, timing: Timing) -> Row:
-        return Row(
-            "step",
-            name,
-            backend.name,
-            value=1000 * timing.median,
-            unit="ms",
-            spread=1000 * timing.spread,
-            compile_seconds=contestants[name][1],
-            speedup=timing.median / timings[f"nnjax {chosen}"].median,
-        )
-
-    return [*itertools.starmap(row, timings.items()), *skipped]
+    return contest(
+        "step", backend.name, ours, peers, replace(QUICK, rounds=5) if quick else Pace(30)
+    )
 
 
-def telemetry_cost(backend: Backend) -> Iterator[Row]:
+def telemetry_cost(backend: Backend) -> list[Row]:
     """The counters are too cheap to time alone, so the whole boundary that keeps them is timed."""
     recipe, counts = PRESETS["quick"], telemetry.Counts()
     batch = np.zeros((recipe.batch, recipe.context + 1), np.int32)
-    step, _ = our_step(recipe, 65, lambda _: batch, backend, _sizing.choose_precision(backend))
+    step = our_step(recipe, 65, lambda _: batch, backend, _sizing.choose_precision(backend))
     one = runtime.select_backend(backend, 1)
 
     def counted() -> None:
         with runtime.batch(one, counts=counts) as boundary:
             boundary.put(batch, split=True)
 
-    calls = {"step": step, "counted": counted, "bare": lambda: jax.device_put(batch, one.split)}
-    times = {name: timing.median for name, timing in race(calls, 5).items()}
-    row = partial(Row, "telemetry", backend=backend.name)
-    yield row("quick step", value=1e3 * times["step"], unit="ms", speedup=1.0)
-    added = times["counted"] - times["bare"]
-    note = f"put beyond device_put: {added / times['step']:.2%} of a step"
-    yield row("light counters", value=1e6 * added, unit="us", note=note)
+    ours = {
+        "quick step": step,
+        "put": Contestant(counted, "us"),
+        "device_put": Contestant(lambda: jax.device_put(batch, one.split), "us"),
+    }
+    plain, light, bare = rows = contest("telemetry", backend.name, ours, {}, Pace())
+    if not (plain.seconds and light.seconds and bare.seconds):
+        return rows
+    light.note = (
+        f"beyond device_put, {(light.seconds - bare.seconds) / plain.seconds:.2%} of a step"
+    )
     try:
         with telemetry.record():
-            recorded = race({"step": step}, 5)["step"].median
+            timing = race({"": step.call}, Pace())[""]
     except TelemetryError as error:
-        yield skip("telemetry", "under record()", backend.name, str(error))
-    else:
-        yield row(
-            "under record()", value=1e3 * recorded, unit="ms", speedup=recorded / times["step"]
-        )
+        return [*rows, skip("telemetry", "under record()", backend.name, error)]
+    note = f"{timing.median / plain.seconds - 1:.0%} more than the quick step"
+    return [
+        *rows,
+        Row("telemetry", "under record()", backend.name, note=note, **timing.fields("ms")),
+    ]
 
 
 def our_step(
     recipe: Recipe,
     vocab: int,
-    windows: Callable[[int], Any],
+    windows: Windows,
     backend: Backend,
     precision: str,
     kernels: str = "auto",
-) -> _Contestant:
+) -> Contestant:
     """The step that `nnjax train` runs, from drawing the batch to reading the loss."""
     model, optimizer = recipe.model(vocab), recipe.make_optimizer()
     devices = _sizing.choose_devices(recipe, _sizing.estimate(recipe, model), backend)
@@ -115,34 +105,31 @@ def our_step(
     state = placed(lambda params: start(params, optimizer, jax.random.key(0)))(params)
     numbers = itertools.count()
 
-    def call() -> None:
+    def take(batch: Any) -> float:
         nonlocal params, state
         with runtime.batch(backend) as boundary:
-            batch = boundary.put(windows(next(numbers)), split=True)
-            params, state, metrics = step(params, state, batch)
-            boundary.fetch(metrics["loss"])
+            params, state, metrics = step(params, state, boundary.put(batch, split=True))
+            loss = boundary.fetch(metrics["loss"])
             boundary.wait(params)
+        return float(loss.value)
 
-    return call, seconds(call)
+    def error() -> float:
+        """Of the step's own loss, on a batch whose rows are all alike."""
+        before, batch = jax.tree.map(np.array, params), windows(0)
+        return _errors.of_loss(model, before, batch[0], take(batch[[0] * len(batch)]))
+
+    return Contestant(lambda: take(windows(next(numbers))), error=error, tolerance=_TOLERANCE)
 
 
 def peer_step(
-    recipe: Recipe, vocab: int, windows: Callable[[int], Any], backend: Backend, mode: str
-) -> _Contestant:
-    require_peer()
-    from nnjax.bench import _torch_gpt
+    recipe: Recipe, vocab: int, windows: Windows, backend: Backend, mode: str
+) -> Contestant | str:
+    def make() -> Contestant:
+        from nnjax.bench._torch_gpt import GPT, Setup, make_step
 
-    device, numbers = PEER_DEVICES[backend.name], itertools.count()
-    setup = _torch_gpt.Setup(**{f.name: getattr(recipe, f.name) for f in fields(_torch_gpt.Setup)})
-    step = _torch_gpt.make_step(_torch_gpt.GPT(vocab, setup).to(device), device, mode)
+        device, numbers = TORCH_DEVICES[backend.name], itertools.count()
+        setup = Setup(**{each.name: getattr(recipe, each.name) for each in fields(Setup)})
+        step = make_step(GPT(vocab, setup).to(device), device, mode)
+        return Contestant(lambda: step(number := next(numbers), windows(number)))
 
-    def call() -> None:
-        number = next(numbers)
-        step(number, windows(number))
-
-    return call, seconds(call)
-
-
-def require_peer() -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise ImportError('PyTorch is not installed; in the nnjax checkout: pip install ".[peers]"')
+    return attempt(make, "torch")

@@ -3,95 +3,90 @@
 import json
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from nnjax.bench import _bpe, _step
-from nnjax.bench._harness import Process, Row, run_module, skip
+from nnjax.bench import _bpe, _gpt2, _step
+from nnjax.bench._harness import Timing
+from nnjax.bench._peers import TORCH_DEVICES, attempt
+from nnjax.bench._plan import Plan
+from nnjax.bench._processes import Process, run_module
+from nnjax.bench._rows import Row, skip
 from nnjax.data import read_corpus
-from nnjax.errors import NnjaxError
 from nnjax.runtime import Backend
 
 CASES = ("step", "telemetry", "loss", "memory", "bpe")
+QUICK_CASES = ("step",)
 _LARGE_CORPUS_BYTES = 10**9
 
 
-def run(
-    texts: Sequence[Path],
-    backend: Backend,
-    cases: Sequence[str],
-    *,
-    quick: bool,
-    say: Callable[[str], None],
-) -> Iterator[Row]:
-    """The rows of the chosen cases. `quick` takes fewer turns and two of PyTorch's modes."""
-    text = "".join(read_corpus(texts).chunks())
-    peer_mode = "fused"
+def run(plan: Plan, backend: Backend, cases: Sequence[str]) -> Iterator[list[Row]]:
+    """The gpt2 preset has only a step."""
+    if plan.preset == "gpt2":
+        yield _gpt2.run(plan, backend)
+        return
+    text, say, peer_mode = "".join(read_corpus(plan.texts).chunks()), plan.say, "fused"
     if "step" in cases:
-        say("Timing the step. torch.compile can take minutes." if not quick else "Timing the step.")
-        rows = _step.run(
-            text, backend, _step.PEER_MODES[: 2 if quick else None], 5 if quick else 30
-        )
+        say("Timing the step." + " torch.compile can take minutes." * (not plan.quick))
+        yield (rows := _step.run(text, backend, plan.quick))
         peer_mode = _best_for_a_whole_run(rows) or peer_mode
-        yield from rows
     if "telemetry" in cases:
         say("Timing what telemetry adds to a step.")
-        yield from _step.telemetry_cost(backend)
+        yield _step.telemetry_cost(backend)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "text.txt")
         if "loss" in cases:
             say("Timing whole runs to their held-out loss, which takes a few minutes.")
             path.write_bytes(text.encode())
-            yield from _loss_case(path, backend, peer_mode)
+            yield _loss_case(path, backend, peer_mode)
         if "memory" in cases:
             say("Training on 1 GB of text, which needs 3 GB of temporary files.")
-            yield _memory_case(text.encode(), path, backend)
-    if "bpe" in cases:
+            yield [_memory_case(text.encode(), path, backend)]
+    if "bpe" in cases and backend.name == "cpu":
         say("Learning 4,000 merges from 10 MB of Python's standard library.")
-        yield from _bpe.run()
+        yield _bpe.run()
+    elif "bpe" in cases:
+        yield [skip("bpe", "nnjax", backend.name, "Merges are learned on the host.")]
 
 
 def _best_for_a_whole_run(rows: list[Row]) -> str | None:
     totals = {
-        row.subject.removeprefix("torch "): row.compile_seconds
-        + _step.RECIPE.steps * row.value / 1000
+        row.subject.removeprefix("torch "): row.compile_seconds + _step.RECIPE.steps * row.seconds
         for row in rows
-        if row.subject.startswith("torch ")
-        and row.value is not None
-        and row.compile_seconds is not None
+        if row.peer and row.seconds is not None and row.compile_seconds is not None
     }
     return min(totals, key=totals.__getitem__, default=None)
 
 
-def _loss_case(path: Path, backend: Backend, peer_mode: str) -> Iterator[Row]:
+def _loss_case(path: Path, backend: Backend, peer_mode: str) -> list[Row]:
     """`quick` is short and so at the mercy of noise: it runs before, between and after."""
 
-    def row(subject: str, process: Process, loss: float, note: str = "") -> Row:
-        return Row(
-            "loss", subject, backend.name, "ok", process.seconds, "s", val_loss=loss, note=note
-        )
+    def row(subject: str, runs: list[Process]) -> Row:
+        timing = Timing.of([each.seconds for each in runs])
+        return Row("loss", subject, backend.name, **timing.fields("s"))
 
-    def ours(preset: str) -> Row:
-        process = _train(path, backend, "--preset", preset)
-        return row(f"nnjax {preset}", process, json.loads(process.output)["val_loss"])
+    def ours(preset: str, runs: list[Process]) -> Row:
+        found = row(f"nnjax {preset}", runs)
+        found.val_loss, found.counters = json.loads(runs[0].output)["val_loss"], runs[0].counters
+        return found
 
-    quick, subject = [ours("quick")], f"torch {peer_mode}"
-    try:
-        _step.require_peer()
-        arguments = (path, _step.PEER_DEVICES[backend.name], peer_mode, _step.RECIPE.steps)
-        process = run_module("nnjax.bench._torch_gpt", arguments)
-        peer = row(subject, process, float(process.output), "nanogpt-cpu's recipe")
-    except (ImportError, NnjaxError) as error:
-        peer = skip("loss", subject, backend.name, str(error))
-    quick.append(ours("quick"))
-    recipe = ours("nanogpt-cpu")
-    quick.append(ours("quick"))
+    train = partial(_train, path, backend, "--preset")
+    arguments = (path, TORCH_DEVICES[backend.name], peer_mode, _step.RECIPE.steps)
+    quick = [train("quick")]
+    theirs = attempt(partial(run_module, "nnjax.bench._torch_gpt", arguments), "torch")
+    quick.append(train("quick"))
+    recipe = train("nanogpt-cpu")
+    quick.append(train("quick"))
 
-    median = sorted(quick, key=lambda row: row.value or 0)[1]
-    median.note = "median of 3 runs"
-    for other in (median, recipe, peer):
-        other.speedup = other.value / median.value if other.value and median.value else None
-    yield from (median, recipe, peer)
+    if isinstance(theirs, str):
+        peer = skip("loss", f"torch {peer_mode}", backend.name, theirs, peer=True)
+    else:
+        peer = row(f"torch {peer_mode}", [theirs])
+        peer.peer, peer.val_loss, peer.note = True, float(theirs.output), "nanogpt-cpu's recipe"
+    rows = [ours("quick", quick), ours("nanogpt-cpu", [recipe]), peer]
+    rows[0].note = "another recipe than the peer's"
+    return rows
 
 
 def _memory_case(text: bytes, path: Path, backend: Backend) -> Row:
@@ -100,10 +95,10 @@ def _memory_case(text: bytes, path: Path, backend: Backend) -> Row:
             file.write(text)
     # The held-out loss is streamed too, but a tenth of this corpus would take many minutes.
     process = _train(path, backend, "--val-fraction", 0.005)
-    note = f"peak resident memory on {path.stat().st_size / 1e9:.1f} GB of text"
-    return Row(
-        "memory", "nnjax quick", backend.name, "ok", process.peak_bytes / 1e6, "MB", note=note
-    )
+    row = Row("memory", "nnjax quick", backend.name, "ok", process.peak_bytes / 1e6, "MB")
+    row.note = f"peak resident memory on {path.stat().st_size / 1e9:.1f} GB of text"
+    row.counters = process.counters
+    return row
 
 
 def _train(path: Path, backend: Backend, *flags: object) -> Process:

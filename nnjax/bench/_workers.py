@@ -37,7 +37,7 @@ class Worker:
         The status is `late` if the deadline came, and `lost` if the child died or fell silent.
         """
         if (left := deadline - time.monotonic()) <= 0:
-            return {"status": "late", "note": "out of time"}
+            return {"status": "late", "reason": "out of time"}
         process = self._process = self._process or self._start()
         assert process.stdin is not None
         assert process.stdout is not None
@@ -52,11 +52,11 @@ class Worker:
         if line.endswith("\n"):
             answer = json.loads(line)
         elif time.monotonic() >= deadline:
-            answer = {"status": "late", "note": "out of time"}
+            answer = {"status": "late", "reason": "out of time"}
         elif time.monotonic() - started >= patience:
-            answer = {"status": "lost", "note": f"no answer in {patience:.0f} s"}
+            answer = {"status": "lost", "reason": f"no answer in {patience:.0f} s"}
         else:
-            answer = {"status": "lost", "note": f"the process died: {self._last_words()}"}
+            answer = {"status": "lost", "reason": f"the process died: {self._last_words()}"}
         if answer["status"] not in ("ok", "skipped"):  # a GPU stays broken after an illegal access
             self._stop()
         return answer

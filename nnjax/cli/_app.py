@@ -17,6 +17,7 @@ from nnjax.cli import (
     _export,
     _generate,
     _inspect,
+    _lab,
     _lesson,
     _predict,
     _serve,
@@ -42,6 +43,7 @@ app.command()(_export.export)
 app.command()(_doctor.doctor)
 app.command()(_bench.bench)
 app.add_typer(_lesson.lesson, name="lesson")
+app.command()(_lab.lab)
 
 
 def _show_version(asked: bool) -> None:

@@ -5,21 +5,20 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from nnjax._checks import check_choice, check_number
+from nnjax.bench._plan import SUITES, Plan
 from nnjax.cli._cores import choose_tiles, cores
 from nnjax.cli._output import note, show, show_json
 from nnjax.cli._runtime import BackendOption, start_backend
 from nnjax.errors import BackendError, InputError
 
 if TYPE_CHECKING:
-    from nnjax.bench._harness import Row
-    from nnjax.runtime import Backend
+    from nnjax.bench._rows import Row
 
 _OWNERS = {
     "--text": ("train", "generate"),
@@ -33,9 +32,22 @@ _KERNEL_RESULTS = Path("runs/kernels.ndjson")
 
 
 def bench(
-    suite: Annotated[
-        str, Argument(metavar="[SUITE]", help="train, kernels, generate or serve.")
-    ] = "train",
+    suite: Annotated[str, Argument(metavar="[SUITE]", help=f"{', '.join(SUITES)} or all.")] = "all",
+    case: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A case of the suite; may be repeated.  [default: all]"),
+    ] = None,
+    quick: Annotated[
+        bool, Option("--quick", help="Small cases, within a minute and with no download.")
+    ] = False,
+    format: Annotated[str, Option(metavar="NAME", help="table, csv or ndjson.")] = "table",
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help=f"Add the rows to a file.  [kernels: {_KERNEL_RESULTS}]"),
+    ] = None,
+    compare: Annotated[
+        Path | None, Option(metavar="FILE", help="Show the change against a saved run.")
+    ] = None,
     text: Annotated[
         list[Path] | None,
         Option(metavar="PATH", help="train, generate: the text.  [default: Python's reference]"),
@@ -51,130 +63,84 @@ def bench(
         list[str] | None,
         Option(metavar="NAME", help="generate, serve: f32, bf16 or int8; may be repeated."),
     ] = None,
-    case: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME",
-            help="A case of the suite; may be repeated.  [default: all]",
-        ),
-    ] = None,
-    quick: Annotated[
-        bool, Option("--quick", help="Only the first cases, and fewer peers.")
-    ] = False,
     save: Annotated[
         bool, Option("--save", help="kernels: store the timings for `auto` to go by.")
     ] = False,
     minutes: Annotated[
         float | None, Option(metavar="X", help="kernels: the time allowed.  [default: 7.5]")
     ] = None,
-    out: Annotated[
-        Path | None,
-        Option(metavar="FILE", help=f"Add the rows to a file.  [kernels: {_KERNEL_RESULTS}]"),
-    ] = None,
-    format: Annotated[str, Option(metavar="NAME", help="table, csv or ndjson.")] = "table",
     backend: BackendOption = "auto",
 ) -> None:
-    """Measure speed and memory, beside the peers that are installed."""
-    check_choice("suite", suite, ("train", "kernels", "generate", "serve"))
+    """Measure speed and memory on each backend, beside the peers that are installed."""
+    from nnjax.bench import _compare, _rows
+
+    check_choice("suite", suite, (*SUITES, "all"))
     check_choice("format", format, ("table", "csv", "ndjson"))
     given = {"--text": text, "--save": save or None, "--minutes": minutes, "--model": model}
     for flag, value in (given | {"--weights": weights, "--preset": preset}).items():
-        if value is not None and suite not in _OWNERS[flag]:
+        if value is not None and suite not in (*_OWNERS[flag], "all"):
             raise InputError(f"{flag} belongs to `nnjax bench {_OWNERS[flag][0]}`.")
-    if suite == "train":
-        where, rows = _train(preset or "nanogpt-cpu", text or [], case, quick, backend)
-    elif suite in ("generate", "serve"):
-        where, rows = _inference(suite, model, text or [], weights or [], case, quick, backend)
-    else:
-        where, rows = _kernels(case, quick, save, minutes, backend)
-        out = out or _KERNEL_RESULTS
-    from nnjax.bench._harness import machine
-
-    facts = machine() | {"cores": cores(), "device": where.devices[0].device_kind}
-    done = _report(_logged(rows, facts, out) if out else rows, facts, where.name, format)
+    baseline = _compare.Baseline(_rows.read(compare)) if compare else None
+    plan = Plan(
+        suites=SUITES if suite == "all" else [suite],
+        cases=case or (),
+        quick=quick,
+        texts=text or (),
+        preset=preset or "nanogpt-cpu",
+        model=model or "",
+        widths=weights or (),
+        minutes=minutes,
+        save=save,
+        cores=cores(),
+        threads=choose_tiles(),
+        say=note,
+    )
+    rows = _start(plan, backend)
+    rows = map(baseline.compare, rows) if baseline else rows
+    out = out or (_KERNEL_RESULTS if suite == "kernels" else None)
+    done = _print(_logged(rows, out) if out else rows, format)
+    if baseline and not baseline.matches:
+        note(f"{compare} has none of these results, so nothing was compared.")
+    if baseline and baseline.differences:
+        note(f"The saved run was made elsewhere: {'; '.join(baseline.differences.values())}.")
     if any(row.status == "failed" for row in done):
         raise Exit(1)
 
 
-def _train(
-    preset: str, texts: list[Path], cases: list[str] | None, quick: bool, backend: str
-) -> tuple["Backend", Iterable["Row"]]:
-    from nnjax.bench import _gpt2, _train
-
-    check_choice("preset", preset, ("nanogpt-cpu", "gpt2"))
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the peer and child processes share it
-    if preset == "gpt2":
-        if texts or set(cases or ()) - {"step"}:
-            raise InputError("The gpt2 preset times a step on random ids. Drop --text and --case.")
-        where = start_backend(backend, host_devices=1)
-        return where, _gpt2.run(where, quick=quick, say=note)
-    for name in cases or ():
-        check_choice("case", name, _train.CASES)
-    where = start_backend(backend)
-    chosen = cases or (("step",) if quick else _train.CASES)
-    return where, _train.run(texts, where, chosen, quick=quick, say=note)
-
-
-def _inference(
-    suite: str,
-    model: str | None,
-    texts: list[Path],
-    widths: list[str],
-    cases: list[str] | None,
-    quick: bool,
-    backend: str,
-) -> tuple["Backend", Iterable["Row"]]:
-    from nnjax.bench import _generate, _serve
+def _start(plan: Plan, backend: str) -> Iterator["Row"]:
+    """Whatever can be refused is refused before anything is measured."""
+    from nnjax.bench import _runner
+    from nnjax.data import read_corpus
+    from nnjax.ops import _timings
     from nnjax.ops._packed import WIDTHS
 
-    for name in widths:
+    check_choice("preset", plan.preset, ("nanogpt-cpu", "gpt2"))
+    for name in plan.widths:
         check_choice("weights", name, WIDTHS)
-    for name in cases or ():
-        check_choice("case", name, _serve.CASES if suite == "serve" else _generate.CASES)
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the peer and child processes share it
-    where = start_backend(backend, host_devices=1)
-    source = model or _generate.MODEL
-    options: dict[str, Any] = {"threads": choose_tiles()} | ({"widths": widths} if widths else {})
-    if suite == "serve":
-        chosen = cases or _serve.CASES[: 1 if quick else None]
-        return where, _serve.run(source, where, chosen, note, **options)
-    chosen = cases or _generate.CASES[: 1 if quick else None]
-    return where, _generate.run(source, where, chosen, note, texts=texts, **options)
-
-
-def _kernels(
-    cases: list[str] | None, quick: bool, save: bool, minutes: float | None, backend: str
-) -> tuple["Backend", Iterable["Row"]]:
-    from nnjax.bench._kernels import MINUTES, OPS, Suite
-    from nnjax.ops import _timings
-
-    for name in cases or ():
-        check_choice("case", name, OPS)
-    check_number(
-        "minutes", minutes := MINUTES if minutes is None else minutes, above=0, at_most=1440
-    )
-    if save and quick:
+    if plan.minutes is not None:
+        check_number("minutes", plan.minutes, above=0, at_most=1440)
+    if plan.save and plan.quick:
         raise InputError("--save needs every case checked, so it cannot go with --quick.")
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the GPU is for the child processes
-    where = start_backend(backend, host_devices=1)
-    suite = Suite(where, cases or OPS, quick, minutes, cores(), note)
-    if save and suite.rehearsal:
+    if plan.preset == "gpt2" and (plan.texts or set(plan.cases) - {"step"}):
+        raise InputError("The gpt2 preset times a step on random ids. Drop --text and --case.")
+    cases = _runner.choose_cases(plan)
+    if plan.texts:
+        read_corpus(plan.texts)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # peers and child processes share a GPU
+    spread = "train" in cases and plan.preset != "gpt2"  # as `nnjax train` would
+    where = start_backend(backend, host_devices=None if spread else 1)
+    if plan.save and where.name not in ("cuda", "rocm"):
         raise BackendError(
             f"--save needs an NVIDIA or AMD GPU, and the backend is {where}. Drop it to rehearse."
         )
-    if save:
-        _timings.save([])  # a file that cannot take the results is refused now
-
-    def rows() -> Iterator["Row"]:
-        yield from suite.run()
-        if save:
-            _timings.save(suite.records)
-            note(f"Stored {len(suite.records)} timings in {_timings.user_file()}")
-
-    return where, rows()
+    if plan.save:
+        _timings.save([])  # to see that the file can take the results
+    if len(cases) > 1 and not (plan.quick or plan.cases):
+        note("All the suites take about 40 minutes on two cores. --quick takes under one.")
+    return _runner.run(plan, backend)
 
 
-def _logged(rows: Iterable["Row"], facts: dict[str, Any], path: Path) -> Iterator["Row"]:
+def _logged(rows: Iterable["Row"], path: Path) -> Iterator["Row"]:
     """Each row goes to the file as it comes, after those of earlier runs."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -183,56 +149,24 @@ def _logged(rows: Iterable["Row"], facts: dict[str, Any], path: Path) -> Iterato
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
     with file:
         for row in rows:
-            print(json.dumps(_as_json(row, facts)), file=file, flush=True)
+            print(json.dumps(row.to_json()), file=file, flush=True)
             yield row
     note(f"The rows are in {path}")
 
 
-def _as_json(row: "Row", facts: dict[str, Any]) -> dict[str, Any]:
-    return {"version": 1} | asdict(row) | {"machine": facts}
+def _print(rows: Iterable["Row"], format: str) -> list["Row"]:
+    from nnjax.bench import _report
 
-
-def _report(rows: Iterable["Row"], facts: dict[str, Any], backend: str, format: str) -> list["Row"]:
-    from nnjax.bench._harness import Row
-
-    names = [field.name for field in fields(Row)]
-    writer = csv.DictWriter(sys.stdout, [*names, *facts], lineterminator="\n")
-    if format == "csv":
-        writer.writeheader()
-    done = []
+    writer = csv.DictWriter(sys.stdout, _report.CSV_COLUMNS, lineterminator="\n")
+    done: list[Row] = []
     for row in rows:
-        done.append(row)
         if format == "ndjson":
-            show_json(_as_json(row, facts))
+            show_json(row.to_json())
         elif format == "csv":
-            writer.writerow(asdict(row) | facts)
+            if not done:
+                writer.writeheader()
+            writer.writerow(_report.flat(row))
+        done.append(row)
     if format == "table":
-        show(f"{backend}: " + ", ".join(f"{name} {value}" for name, value in facts.items()))
-        _table(done)
+        show("\n".join(_report.tables(done)))
     return done
-
-
-def _table(rows: list["Row"]) -> None:
-    def column(name: str, template: str) -> list[str]:
-        return ["" if (x := getattr(row, name)) is None else template.format(x) for row in rows]
-
-    results = zip(column("value", "{:,.1f} "), rows, strict=True)
-    columns = {
-        "case": [
-            "" if i and row.case == rows[i - 1].case else row.case for i, row in enumerate(rows)
-        ],
-        "subject": column("subject", "{}"),
-        "result": [value + row.unit if value else row.status for value, row in results],
-        "spread": column("spread", "{:.1f}"),
-        "compile": column("compile_seconds", "{:.1f} s"),
-        "ratio": column("speedup", "{:.2f}x"),
-        "of ceiling": column("share", "{:.0%}"),
-        "error": column("error", "{:.0e}"),
-        "val_loss": column("val_loss", "{:.4f}"),
-        "": column("note", "{}"),
-    }
-    table = [[title, *cells] for title, cells in columns.items() if any(cells)]
-    widths = [max(map(len, cells)) for cells in table]
-    for line in zip(*table, strict=True):
-        show("  ".join(map(str.ljust, line, widths)).rstrip())
-    show("ratio: a row's time over the first row of its case; spread: interquartile range")

@@ -1,13 +1,18 @@
 """`nnjax lesson`."""
 
 import shlex
+import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from nnjax._checks import check_choice
 from nnjax.cli._output import command, note, show, show_json
 from nnjax.cli._runtime import BackendOption, JsonOption, start_backend
+from nnjax.errors import InputError
 
 lesson = typer.Typer(help="The course: list its lessons, run one, or copy out its notebooks.")
 
@@ -17,7 +22,7 @@ def list_lessons(json: JsonOption = False) -> None:
     """Show each lesson's name and question."""
     from nnjax import course
 
-    fields = ("number", "name", "question")
+    fields = ("number", "name", "question", "settings")
     rows = [{name: getattr(one, name) for name in fields} for one in course.lessons()]
     if json:
         show_json({"lessons": rows})
@@ -30,17 +35,36 @@ def run(
     name: Annotated[str, typer.Argument(help="A lesson's name or number.")],
     backend: BackendOption = "auto",
     seed: Annotated[int, typer.Option(metavar="N", help="For the data and the weights.")] = 0,
+    set: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=X", help="One of the lesson's settings; may be repeated."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For the figures; runs/lessons/NAME.")
     ] = None,
+    format: Annotated[
+        str, typer.Option(metavar="NAME", help="text, or ndjson for an event a line.")
+    ] = "text",
 ) -> None:
     """Run a lesson's experiment, save its figures, and fail if a claim does not hold."""
-    from nnjax.course import _index, _run
+    from nnjax.course import _events, _index, _run
 
-    found = _index.find(name)
-    note(f"Backend: {start_backend(backend, host_devices=1)}")
-    _run.run(found.name, seed=seed, figures=out)
+    check_choice("format", format, ("text", "ndjson"))
+    found, settings = _index.find(name), dict(map(_setting, set or ()))
+    note(f"Backend: {(where := start_backend(backend, host_devices=1))}")
+    if format == "ndjson":
+        context, write = _run.prepare(found, seed, settings, out), partial(show_json, to=sys.stdout)
+        raise typer.Exit(0 if _events.stream(found, context, where, write) else 1)
+    _run.run(found.name, seed=seed, settings=settings, figures=out)
     note(f"\nEvery claim holds. The explanation is in the notebook: {command('lesson', 'copy')}")
+
+
+def _setting(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    for kind in (int, float):
+        with suppress(ValueError):
+            return name, kind(value)
+    raise InputError(f"--set takes a name and a number, as in steps=200; got {text!r:.60}.")
 
 
 @lesson.command()

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from nnjax._printable import printable
 
@@ -16,9 +16,9 @@ def show(text: str, end: str = "\n") -> None:
     print(printable(text), end=end, flush=True)
 
 
-def show_json(result: dict[str, Any]) -> None:
+def show_json(result: dict[str, Any], to: TextIO | None = None) -> None:
     """A result as one line of JSON, in ASCII."""
-    print(json.dumps(result), flush=True)
+    print(json.dumps(result), file=to, flush=True)
 
 
 def note(text: str) -> None:

@@ -1,12 +1,15 @@
 """The lessons: their index and runner, and the data and pictures that they share."""
 
+from nnjax.course._context import seed, setting
 from nnjax.course._datasets import digits, pronunciations, python_reference, spirals
 from nnjax.course._docstrings import TOPICS, docstrings
-from nnjax.course._evidence import claim, table, watch
+from nnjax.course._evidence import claim, table
 from nnjax.course._figures import figure
 from nnjax.course._index import Lesson, copy_notebooks, lessons
+from nnjax.course._live import live, replay
 from nnjax.course._plots import plot_bars, plot_boundary, plot_curves, plot_images, plot_matrix
-from nnjax.course._run import run, seed
+from nnjax.course._run import run
+from nnjax.course._watch import watch
 
 __all__ = [
     "TOPICS",
@@ -17,6 +20,7 @@ __all__ = [
     "docstrings",
     "figure",
     "lessons",
+    "live",
     "plot_bars",
     "plot_boundary",
     "plot_curves",
@@ -24,8 +28,10 @@ __all__ = [
     "plot_matrix",
     "pronunciations",
     "python_reference",
+    "replay",
     "run",
     "seed",
+    "setting",
     "spirals",
     "table",
     "watch",

@@ -1,5 +1,6 @@
 """A figure's frame: its style, and where it goes."""
 
+import base64
 import io
 import re
 import sys
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from nnjax._extras import require
-from nnjax.course._run import settings
+from nnjax.course._context import context
 
 # Seven of Okabe and Ito's colours, which colour-blind readers can tell apart, and three more.
 COLOURS = (
@@ -39,8 +40,11 @@ def figure(title: str, columns: int = 1, *, height: float = 3.0) -> Iterator[Any
     if hasattr(shell, "kernel"):
         display = sys.modules["IPython"].display
         display.display({"image/png": png, "text/plain": title}, raw=True)
-    else:
-        path = settings().figures / ("-".join(re.findall(r"\w+", title.lower())) + ".png")
+        return
+    if emit := context().emit:
+        emit("figure", title=title, png=base64.b64encode(png).decode())
+    if folder := context().figures:
+        path = folder / ("-".join(re.findall(r"\w+", title.lower())) + ".png")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(png)
         print(f"Figure: {path}")

@@ -1,10 +1,13 @@
 """Which lessons there are, and where their files lie."""
 
+import ast
 import difflib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from nnjax._checks import check_int, check_number
 from nnjax.errors import InputError
 
 # A wheel holds the two folders inside this package; a checkout, at its root.
@@ -21,6 +24,35 @@ class Lesson:
     question: str
     script: Path
     notebook: Path
+
+    @property
+    def settings(self) -> dict[str, dict[str, float]]:
+        """The `default`, `low` and `high` of each `course.setting` in the script."""
+        found = {}
+        for call in self._calls("setting"):
+            name, default = map(ast.literal_eval, call.args)
+            bounds = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+            found[name] = {"default": default} | bounds
+        return found
+
+    def _calls(self, *names: str) -> list[ast.Call]:
+        wanted, tree = [f"course.{name}" for name in names], ast.parse(self.script.read_bytes())
+        calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+        return [call for call in calls if ast.unparse(call.func) in wanted]
+
+    def _values(self, given: Mapping[str, float]) -> dict[str, float]:
+        """Every setting's value, once those that were given have been checked."""
+        known = self.settings
+        for name, value in given.items():
+            if name not in known:
+                others = f"It has {', '.join(known)}." if known else "It has none."
+                raise InputError(f"The {self.name} lesson has no setting {name!r:.40}. {others}")
+            low, high = known[name]["low"], known[name]["high"]
+            if isinstance(known[name]["default"], int):
+                check_int(name, value, int(low), high)
+            else:
+                check_number(name, value, at_least=low, at_most=high)
+        return {name: given.get(name, each["default"]) for name, each in known.items()}
 
 
 def lessons() -> list[Lesson]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnjax.course._figures import COLOURS
+from nnjax.course._sketch import Sketch
 
 
 def plot_curves(
@@ -48,6 +49,9 @@ def plot_boundary(
     side = np.linspace(-1.1, 1.1, 120, dtype=np.float32) * np.abs(points["x"]).max()
     grid = np.stack(np.meshgrid(side, side), axis=-1)
     found = np.asarray(scores(grid.reshape(-1, 2))).reshape(len(side), len(side), -1)
+    if isinstance(axes, Sketch):
+        axes.boundary(found, side[-1], points, labels.get("title", ""))
+        return
     for n in range(found.shape[-1]):
         lead = found[..., n] - np.delete(found, n, axis=-1).max(axis=-1)
         axes.contourf(side, side, lead, [0, np.inf], colors=[COLOURS[n]], alpha=0.25)
@@ -58,6 +62,9 @@ def plot_boundary(
 
 def plot_images(axes: Any, rows: Mapping[str, ArrayLike], **labels: Any) -> None:
     """Named rows of equally many grey images [n, height, width], from 0, white, to 1, black."""
+    if isinstance(axes, Sketch):
+        axes.images(rows, labels.get("title", ""))
+        return
     images = np.stack([np.asarray(row, float) for row in rows.values()])
     edged = np.pad(images, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
     sheet, height = np.block([list(row) for row in edged]), edged.shape[2]
@@ -78,6 +85,9 @@ def plot_matrix(
 ) -> None:
     """A heat map, darker where larger. With the format `spec`, each cell shows its number."""
     matrix = np.asarray(matrix)
+    if isinstance(axes, Sketch):
+        axes.matrix(matrix, rows, columns, labels.get("title", ""))
+        return
     image = axes.imshow(matrix, cmap="Blues", aspect="auto", interpolation="nearest")
     slant = {"rotation": 40, "ha": "right"} if any(len(name) > 4 for name in columns) else {}
     axes.set_xticks(range(len(columns)), columns, **slant)

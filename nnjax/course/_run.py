@@ -1,56 +1,62 @@
-"""Running a lesson's script, and what the script may ask about its run."""
+"""Running a lesson's script."""
 
 import os
 import runpy
 import tempfile
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 
 from nnjax._checks import check_int
 from nnjax._extras import require
-from nnjax.course._index import find
+from nnjax.course._context import FIGURES, Context, current
+from nnjax.course._index import Lesson, find
 from nnjax.errors import InputError
 
-
-@dataclass(frozen=True)
-class Settings:
-    seed: int = 0
-    figures: Path = Path("runs/lessons")
+MOST_SEED = 2**31 - 1
 
 
-_settings: ContextVar[Settings] = ContextVar("settings")
-
-
-def settings() -> Settings:
-    return _settings.get(Settings())
-
-
-def seed() -> int:
-    """The seed of this run: 0, unless `run` was given another."""
-    return settings().seed
-
-
-def run(name: str, *, seed: int = 0, figures: str | os.PathLike[str] | None = None) -> None:
+def run(
+    name: str,
+    *,
+    seed: int = 0,
+    settings: Mapping[str, float] | None = None,
+    figures: str | os.PathLike[str] | None = None,
+) -> None:
     """Run a lesson, by name or number, saving its figures, by default in `runs/lessons/NAME`.
+
+    `settings` changes some of the lesson's `settings`. Its claims are made for their defaults.
 
     Raises:
         ClaimError: at the first claim that does not hold.
     """
     lesson = find(name)
-    check_int("seed", seed, low=0, high=2**31 - 1)
+    folder = FIGURES / lesson.name if figures is None else Path(figures)
+    prepared = prepare(lesson, seed, settings or {}, folder)
+    print(f"Lesson {lesson.number}, {lesson.name}: {lesson.question}\n")
+    execute(lesson, prepared)
+
+
+def prepare(
+    lesson: Lesson, seed: int, settings: Mapping[str, float], figures: Path | None
+) -> Context:
+    """Refuse now what would stop the lesson later."""
+    check_int("seed", seed, low=0, high=MOST_SEED)
+    values = lesson._values(settings)
     require("matplotlib", "course", "A lesson")
-    folder = Settings().figures / lesson.name if figures is None else Path(figures)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        if figures is not None:
+            figures.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=figures).close()
     except OSError as error:
         raise InputError(
-            f"Cannot save figures in {folder}: {error.strerror}. Name another folder."
+            f"Cannot save figures in {figures}: {error.strerror}. Name another folder."
         ) from None
-    print(f"Lesson {lesson.number}, {lesson.name}: {lesson.question}\n")
-    token = _settings.set(Settings(seed, folder))
+    return Context(seed, values, figures)
+
+
+def execute(lesson: Lesson, context: Context) -> None:
+    token = current.set(context)
     try:
         runpy.run_path(str(lesson.script), run_name="__main__")
     finally:
-        _settings.reset(token)
+        current.reset(token)

@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from nnjax.errors import InputError
 
@@ -46,14 +47,15 @@ def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
     """
     try:
         with path.open("rb") as file:
-            yield from _decode(file, path, encoding or "utf-8")
+            yield from decode(file, path, encoding or "utf-8")
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Name a text file or a folder of them.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _decode(file: io.BufferedReader, path: Path, encoding: str) -> Iterator[str]:
+def decode(file: BinaryIO, path: Path, encoding: str) -> Iterator[str]:
+    """As `read_text`, for a file that is open."""
     block = file.read(_BLOCK_BYTES)
     mark = next((mark for mark in _MARKS if block.startswith(mark)), b"")
     encoding = _MARKS.get(mark, encoding)

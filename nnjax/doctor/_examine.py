@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 300
 def examine(backend: str = "auto") -> dict[str, Any]:
     """Try every backend, and check the named one or the one that `auto` would choose."""
     check_choice("backend", backend, ("auto", *BACKENDS))
-    backends = {name: _try(name) for name in BACKENDS}
+    backends = {name: try_backend(name) for name in BACKENDS}
     usable = [name for name in (*BACKENDS[1:], "cpu") if backends[name]["status"] == "available"]
     chosen = backend if backend != "auto" else usable[0] if usable else "cpu"
 
@@ -37,7 +37,7 @@ def examine(backend: str = "auto") -> dict[str, Any]:
     }
 
 
-def _try(name: str) -> dict[str, Any]:
+def try_backend(name: str) -> dict[str, Any]:
     """`available`; `absent`; `no plugin`, for a GPU that is there; or `broken`."""
     plugins, gpu = (
         ([], None) if name == "cpu" else (_machine.plugins(name), _machine.hardware(name))

@@ -31,10 +31,11 @@ def is_loopback(host: str) -> bool:
 class Guard:
     """Any web page can make a browser call this machine, by its own name if it controls the DNS."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, has_flags: bool = True) -> None:
         self._app, self._settings, self._wide = app, settings, not is_loopback(settings.host)
         names = [settings.host, *settings.hosts, *[socket.gethostname()] * self._wide]
         self._names = {name.lower() for name in names}
+        self._advice = "To allow it, use {}." if has_flags else "Open the address that it printed."
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
@@ -45,10 +46,10 @@ class Guard:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         name = re.sub(r":\d+$", "", host).strip("[]")
         if not (is_loopback(name) or {name, "*"} & self._names or (self._wide and address(name))):
-            return ApiError(403, "This Host is not the server's. To allow it, use --allow-host.")
+            return self._forbid("This Host is not the server's.", "--allow-host")
         allowed = {f"http://{host}", f"https://{host}", *settings.origins}
         if origin is not None and not {origin.lower(), "*"} & allowed:
-            return ApiError(403, "This web origin is refused. To allow it, use --allow-origin.")
+            return self._forbid("This web origin is refused.", "--allow-origin")
         if settings.api_key and scope["path"] not in _OPEN:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             right = hmac.compare_digest(key.strip().encode(), settings.api_key.encode())
@@ -56,6 +57,9 @@ class Guard:
                 advice = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
                 return ApiError(401, advice, code="invalid_api_key")
         return None
+
+    def _forbid(self, cause: str, flag: str) -> ApiError:
+        return ApiError(403, f"{cause} {self._advice.format(flag)}")
 
 
 class Tally:

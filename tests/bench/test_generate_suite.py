@@ -1,23 +1,29 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import nnjax
 from nnjax.bench import _decode, _generate
+from nnjax.bench._harness import QUICK
+from nnjax.bench._plan import Plan
 from nnjax.runtime import select_backend
 from tests.helpers import TEXT
 from tests.pretrained import logits, saved
+
+PARTS = ("model", "params", "tokenizer")
 
 
 @pytest.fixture
 def measure(tmp_path, monkeypatch):
     monkeypatch.setattr(_decode, "_PROBE_BYTES", 2**20)
-    monkeypatch.setattr(_decode, "_ROUNDS", 2)
+    monkeypatch.setattr(_decode, "Pace", lambda *_: QUICK)
     (text := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
 
     def rows(case, backend="cpu", width="f32"):
-        source, where = str(tmp_path / "model"), select_backend(backend, 1)
-        found = _generate.run(source, where, case.split(), print, widths=[width], texts=[text])
-        return {(row.case, row.subject): row for row in found}
+        plan = Plan(model=str(tmp_path / "model"), widths=[width], texts=[text])
+        found = _generate.run(plan, select_backend(backend), case.split())
+        return {(row.case, row.subject): row for rows in found for row in rows}
 
     return rows
 
@@ -27,8 +33,22 @@ def test_the_frameworks_are_timed_on_the_same_tokens(backend, measure, tmp_path)
     rows = measure("decode long", backend)
     ours, theirs = rows["decode f32", "nnjax xla"], rows["decode f32", "transformers f32"]
     assert not any(row.note for row in rows.values() if row.status == "ok")
-    assert theirs.speedup == pytest.approx(ours.value / theirs.value)
-    assert "context is too short" in rows["long f32", "nnjax xla"].note
+    assert (ours.peer, theirs.peer, theirs.unit) == (False, True, "tokens/s")
+    assert ours.value == pytest.approx(32 / ours.seconds)
+    assert 0 < ours.error < 1e-2
+    assert "context is too short" in rows["long f32", "nnjax xla"].reason
+
+
+def test_a_session_that_computes_another_model_fails_and_is_not_timed(
+    measure, tmp_path, monkeypatch
+):
+    _generate.make_up(tmp_path / "model")
+    model, params, tokenizer = (getattr(nnjax.load(tmp_path / "model"), x) for x in PARTS)
+    wrong = nnjax.TextSession((replace(model, rope_theta=100.0), params, tokenizer), "cpu")
+    monkeypatch.setattr(_decode, "TextSession", lambda *_, **__: wrong)
+    monkeypatch.setattr(_decode, "_STREAMS", [2])
+    (row,) = measure("batch").values()
+    assert (row.status, row.value, row.reason) == ("failed", None, "the error is above 0.05")
 
 
 def test_a_peer_is_given_only_what_its_cache_lacks():
@@ -53,4 +73,4 @@ def test_perplexity_is_that_of_transformers(measure, tmp_path, monkeypatch):
 
 def test_a_model_that_cannot_be_had_is_skipped_with_the_reason(measure):
     rows = measure("decode memory").values()
-    assert [(row.status, "does not exist" in row.note) for row in rows] == [("skipped", True)] * 2
+    assert [(row.status, "does not exist" in row.reason) for row in rows] == [("skipped", True)] * 2

@@ -1,11 +1,13 @@
 import json
 import time
+from itertools import chain
 from types import SimpleNamespace
 
 import jax
 import pytest
 
 from nnjax import ops
+from nnjax._conformance import CASES
 from nnjax.bench import _kernel_trials, _kernels
 from nnjax.bench._workers import Worker
 from nnjax.bench._workloads import workloads
@@ -17,21 +19,22 @@ pytestmark = needs_kernels
 
 
 def test_a_rehearsal_checks_then_times_every_tiling_and_keeps_the_rows(tmp_path):
-    flags = ("--quick", "--case", "rms_norm", "--backend", "cpu")
+    flags = ("--quick", "--case", "rms_norm", "--backend", "cpu", "--minutes", 5)
     done = run_nnjax("bench", "kernels", *flags, cwd=tmp_path)
     rows = list(map(json.loads, (tmp_path / "runs/kernels.ndjson").read_text().splitlines()))
+    rows = [row for row in rows if row["backend"] == "cpu"]
     assert "rehearsal" in done.stderr
     assert all(row["subject"] in done.stdout for row in rows)
 
     checked = {row["subject"]: row for row in rows if row["case"].endswith("conformance")}
     assert [row["status"] for row in checked.values()] == ["ok", "skipped", "ok"]
-    assert "needs an NVIDIA or AMD GPU" in checked["triton"]["note"]
+    assert "needs an NVIDIA or AMD GPU" in checked["triton"]["reason"]
     (copy,) = (row["value"] for row in rows if row["subject"] == "copy")
     timed = [row for row in rows if row["case"].endswith("bfloat16") and row["status"] == "ok"]
     assert sum(row["subject"].startswith("pallas_interpret:") for row in timed) == 3
     for row in timed:  # five passes over 16 x 4096 entries of two bytes
         assert row["share"] == pytest.approx(5 * 16 * 4096 * 2 / (1e3 * row["value"]) / copy)
-        assert row["speedup"] == pytest.approx(row["value"] / timed[0]["value"])
+        assert row["peer"] or row["counters"]["executions"] == 1
         assert 0 < row["error"] < 2e-2
 
 
@@ -67,13 +70,13 @@ class ScriptedGpu:
 
     def ask(self, task, **limits):
         if task["task"] == "check":
-            op = _kernels.CASES[task["case"]].op
+            op = CASES[task["case"]].op
             wrong = (op, task["implementation"], task["dtype"]) == (
                 "layer_norm",
                 "triton",
                 "float16",
             )
-            return {"status": "failed" if wrong else "ok", "error": 0.0, "note": "wrong"}
+            return {"status": "failed" if wrong else "ok", "error": 0.0, "reason": "wrong"}
         if task["task"] == "ceilings":
             return {"status": "ok", "rates": {"copy": 3e12}}
         load = workloads(False)[task["index"]]
@@ -90,7 +93,7 @@ def test_only_what_passed_every_case_reaches_auto(tmp_path, monkeypatch):
     monkeypatch.setattr(_kernels, "Worker", lambda *command: ScriptedGpu())
     gpu = Backend("cuda", (SimpleNamespace(device_kind=H100),))
     suite = _kernels.Suite(gpu, ["rms_norm", "layer_norm"])
-    failed = [(row.case, row.subject) for row in suite.run() if row.status == "failed"]
+    failed = [(row.case, row.subject) for row in chain(*suite.run()) if row.status == "failed"]
     assert failed == [("layer_norm: conformance", "triton")]
 
     _timings.save(suite.records)
@@ -115,7 +118,7 @@ def test_a_worker_outlives_a_crash_and_a_hang(tmp_path, monkeypatch):
             return worker.ask(task, patience=patience, deadline=time.monotonic() + seconds)
 
         assert (first := ask("work")) == ask("work")
-        assert ask("crash") == {"status": "lost", "note": "the process died: illegal address"}
-        assert ask("hang", patience=1) == {"status": "lost", "note": "no answer in 1 s"}
+        assert ask("crash") == {"status": "lost", "reason": "the process died: illegal address"}
+        assert ask("hang", patience=1) == {"status": "lost", "reason": "no answer in 1 s"}
         assert ask("hang", seconds=0.3)["status"] == ask("work", seconds=0)["status"] == "late"
         assert ask("work")["pid"] != first["pid"]

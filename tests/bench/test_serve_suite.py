@@ -5,19 +5,21 @@ import pytest
 import nnjax
 from nnjax.bench import _serve
 from nnjax.bench._client import Exchange
+from nnjax.bench._plan import Plan
 from nnjax.runtime import select_backend
 from tests.helpers import LLAMA, TEXT, random_params
 
 
 def test_a_real_server_answers_every_valid_request_and_compiles_nothing(tmp_path, monkeypatch):
     pytest.importorskip("fastapi")
-    monkeypatch.setattr(_serve, "_ROUNDS", 2)
+    monkeypatch.setattr(_serve, "_REQUESTS", 100)
     model = replace(LLAMA, vocab=256, depth=1, context=256)
     nnjax.save(tmp_path / "m", model, random_params(model), tokenizer=nnjax.data.ByteTokenizer())
-    found = _serve.run(
-        str(tmp_path / "m"), select_backend("cpu", 1), _serve.CASES, print, requests=100
-    )
-    rows = {row.subject: row for row in found}
+    plan = Plan(model=str(tmp_path / "m"), quick=True)
+    found = _serve.run(plan, select_backend("cpu"), _serve.CASES)
+    rows = {row.subject: row for case in found for row in case}
+    assert 0 < rows["8 clients"].error < 1e-3
+    assert rows["1 client"].counters["readbacks"] >= 64 > rows["1 client"].counters["compiles"] == 0
     assert {row.status for row in rows.values()} == {"ok"}
     assert all(part in rows["32 clients"].note for part in ("answered", "refused", "left early"))
     ratio = rows["8 clients"].value / rows["1 client"].value

@@ -1,6 +1,4 @@
-import json
 from dataclasses import asdict, replace
-from functools import partial
 
 import jax
 import numpy as np
@@ -9,13 +7,14 @@ import pytest
 import nnjax
 from nnjax._tree import named_leaves
 from nnjax.bench import _gpt2
-from nnjax.bench._harness import race, run_module
+from nnjax.bench._plan import Plan
+from nnjax.bench._processes import run_module
 from nnjax.data import random_windows
 from nnjax.errors import NnjaxError
 from nnjax.runtime import select_backend
 from nnjax.training._recipe import PRESETS
 from nnjax.training._sizing import estimate
-from tests.helpers import assert_close, random_tokens, run_nnjax
+from tests.helpers import assert_close, random_tokens
 
 SMALLER = {"width": 128, "depth": 1, "heads": 2, "context": 64, "batch": 4, "accumulate": 3}
 
@@ -62,32 +61,18 @@ def test_the_peer_trains_the_same_model_in_the_same_way(preset):
     assert_close([row["loss"] for row in run.history], losses, 1e-5)
 
 
-def test_without_a_gpu_the_gpt2_preset_times_one_row_and_leaves_the_gpus_figure_blank(monkeypatch):
+def test_without_a_gpu_the_gpt2_preset_times_one_row(monkeypatch):
     monkeypatch.setattr(_gpt2, "RECIPE", replace(_gpt2.RECIPE, **SMALLER, vocab=256))
-    monkeypatch.setattr(_gpt2, "race", partial(race, turn_seconds=0))
-    ours, peer, gpu = _gpt2.run(select_backend("cpu"), quick=True, say=print)
-    assert (ours.unit, ours.note) == ("tokens/s", "1 x 1 rows of 64")
-    assert peer.status == "skipped" or peer.speedup == pytest.approx(ours.value / peer.value)
-    assert (gpu.backend, gpu.status, gpu.value) == ("cuda", "skipped", None)
+    ours, peer = _gpt2.run(Plan(quick=True), select_backend("cpu"))
+    assert (ours.unit, ours.note, peer.peer) == ("tokens/s", "1 x 1 rows of 64", True)
+    assert ours.value == pytest.approx(64 / ours.seconds)
+    assert 0 < ours.error < 2e-2
 
 
 def test_presets_have_their_published_sizes():
     sizes = {"nanogpt-cpu": (65, 804_096), "gpt2": (50_257, 124_439_808)}
     for name, (vocab, parameters) in sizes.items():
         assert estimate(PRESETS[name], PRESETS[name].model(vocab)).parameters == parameters
-
-
-def test_quick_reports_each_contestant_beside_the_first():
-    done = run_nnjax("bench", "train", "--quick", "--format", "ndjson", "--backend", "cpu")
-    rows = {row["subject"]: row for row in map(json.loads, done.stdout.splitlines())}
-    assert rows.keys() == {"nnjax f32", "nnjax bf16", "torch eager", "torch fused"}
-    first = next(iter(rows.values()))
-    for subject, row in rows.items():
-        if row["status"] == "ok":
-            assert row["speedup"] == pytest.approx(row["value"] / first["value"])
-        else:
-            assert subject.startswith("torch")
-            assert "not installed" in row["note"]
 
 
 def test_a_process_is_measured_apart_from_its_parent(tmp_path, monkeypatch):

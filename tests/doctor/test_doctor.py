@@ -79,8 +79,8 @@ def test_a_gpu_without_its_plugin_is_noticed(no_gpu, tmp_path, monkeypatch):
         (tmp_path / name / "vendor").write_text(vendor + "\n")
         (tmp_path / name / "class").write_text(kind + "\n")
     monkeypatch.setattr(_machine, "_PCI", tmp_path)
-    cuda = _examine._try("cuda")
-    assert (cuda["status"], _examine._try("rocm")["status"]) == ("no plugin", "absent")
+    cuda = _examine.try_backend("cuda")
+    assert (cuda["status"], _examine.try_backend("rocm")["status"]) == ("no plugin", "absent")
     assert "an NVIDIA GPU" in cuda["reason"]
     assert ".[cuda]" in cuda["remedy"]
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nnjax import ops, reference
-from nnjax._conformance import CASES, TOLERANCES, Case, error, ordinary_cases
+from nnjax._conformance import CASES, TOLERANCES, Case, decoder, error, ordinary_cases
 from nnjax._conformance.cases import attention_case, decode_case, fan_in
 from nnjax.errors import BackendError, InputError
 from nnjax.ops import _blockwise
@@ -236,15 +236,15 @@ def test_rotary(backend):
         np.array([[0, 1, 5], [7, 8, 9]]),
     )
     y, pull_back = jax.vjp(partial(ops.rotary, positions=positions), x)
-    assert_close(y, oracles.rotary(x, positions))
-    assert_close(pull_back(dy), (oracles.rotary(dy, -positions),))  # the rotation back
+    assert_close(y, decoder.rotary(x, positions))
+    assert_close(pull_back(dy), (decoder.rotary(dy, -positions),))  # the rotation back
 
 
 def test_rotary_angles_keep_their_precision_in_bf16(backend):
     x, positions = jnp.asarray(normal(1, 3, 2, 8), jnp.bfloat16), np.array([[256, 257, 4095]])
     y = ops.rotary(x, jnp.asarray(positions))
     assert y.dtype == jnp.bfloat16
-    assert_close(y, oracles.rotary(oracles.wide(x), positions), 1e-2)
+    assert_close(y, decoder.rotary(oracles.wide(x), positions), 1e-2)
 
 
 @pytest.mark.parametrize("bad", [8, -1, -100])

@@ -1,25 +1,17 @@
 """The chat page in Chromium, at a phone's size, by keyboard."""
 
-import shutil
-
 import pytest
 
+from tests.browser import chromium
 from tests.serving.servers import serving
 
 playwright = pytest.importorskip("playwright.sync_api")
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
 @pytest.fixture
 def page():
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not on the path")
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(
-            executable_path=program, args=[*QUIET, "--no-proxy-server"]
-        )
-        yield browser.new_page(viewport={"width": 340, "height": 640})
-        browser.close()
+    with chromium(viewport={"width": 340, "height": 640}) as opened:
+        yield opened
 
 
 def test_a_whole_conversation(parrot, page, tmp_path):

@@ -1,0 +1,47 @@
+"""Snapshots for the lab, drawn by the same function as the notebook's figure.
+
+Anywhere else these do nothing, and cost nothing.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from nnjax.course._context import context
+from nnjax.course._sketch import Sketch
+from nnjax.course._watch import so_far, viewing
+
+Draw = Callable[..., str | None]
+_REPLAYED = 31
+
+
+def live(draw: Draw, columns: int = 1) -> Callable[[Any], None]:
+    """A callback for `fit` that shows `draw(params, *axes)` in the lab, at each logging point.
+
+    `draw` may give each of its `columns` axes to `plot_boundary`, `plot_images` or `plot_matrix`,
+    and may return a text.
+    """
+
+    def callback(run: Any) -> None:
+        _snapshot(run.step, {"loss": run.history[-1]["loss"]}, draw, run.params, columns)
+
+    return callback
+
+
+def replay(draw: Draw, curves: Mapping[str, Any], columns: int = 1) -> None:
+    """As `live`, for training that stayed on the device: `draw(n, *axes)` shows step n, from 0."""
+    steps = min(map(len, curves.values()))
+    for n in np.unique(np.linspace(0, steps - 1, _REPLAYED).round().astype(int)).tolist():
+        _snapshot(n + 1, {name: curve[n] for name, curve in curves.items()}, draw, n, columns)
+
+
+def _snapshot(step: int, losses: Mapping[str, Any], draw: Draw, state: Any, columns: int) -> None:
+    if emit := context().emit:
+        sketches = [Sketch() for _ in range(columns)]
+        with viewing():
+            text = draw(state, *sketches)
+        finite = {name: float(x) if math.isfinite(x) else None for name, x in losses.items()}
+        panels = [sketch.panel for sketch in sketches if sketch.panel]
+        emit("snapshot", step=step, losses=finite, panels=panels, text=text, telemetry=so_far())

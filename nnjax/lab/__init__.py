@@ -1,0 +1,1 @@
+"""The page behind `nnjax lab`. It runs the lessons and the benchmark as child processes."""

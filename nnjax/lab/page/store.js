@@ -1,0 +1,40 @@
+// The page's copy of the lab's runs, and what the address bar remembers across a reload.
+
+export const runs = new Map();
+export const place = new URLSearchParams(location.hash.slice(1));
+
+export function remember(changes) {
+  for (const [name, value] of Object.entries(changes)) {
+    if (value == null) place.delete(name);
+    else place.set(name, value);
+  }
+  history.replaceState(null, "", `#${place}`);
+}
+
+export const GONE = "The lab does not answer. Start it again with: nnjax lab";
+
+export async function ask(path, body) {
+  const options = body === undefined ? {} : { method: "POST", body };
+  const response = await fetch(`api/${path}`, options).catch(() => Promise.reject(Error(GONE)));
+  const answer = await response.json();
+  if (!response.ok) throw Error(answer.error.message);
+  return answer;
+}
+
+/** Fetch every run's state, and the events that are missing from those on show. */
+export async function catchUp() {
+  const listed = await ask("runs");
+  for (const id of runs.keys()) if (!listed.some((run) => run.id === id)) runs.delete(id);
+  const shown = ["run", "beside", "results"].map((name) => place.get(name));
+  for (const summary of listed) {
+    const run = runs.get(summary.id) ?? { events: [], whole: false };
+    runs.set(summary.id, Object.assign(run, summary));
+    if (shown.includes(run.id) && !run.whole) {
+      const { events, ...latest } = await ask(`runs/${run.id}?after=${run.events.length}`);
+      Object.assign(run, latest, { whole: latest.status !== "running" });
+      run.events = run.events.concat(events);
+    }
+  }
+}
+
+export const eventsOf = (run, kind) => run.events.filter((each) => each.event === kind);
