@@ -26,7 +26,7 @@ from nnjax.ops._packed import WIDTHS
 from nnjax.runtime import Backend, select_backend
 
 CASES = ("tiny", *_decode.CASES, "perplexity", "memory", "start")
-QUICK_CASES = ("decode", "prefill")
+QUICK_CASES = ("decode",)
 _PROMPT, _TOKENS = "Once upon a time", 64
 _TINY = Decoder.gpt2(vocab=96, width=64, depth=4, heads=4, context=64)
 _STATUS = Path("/proc/self/status")

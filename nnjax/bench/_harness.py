@@ -104,12 +104,23 @@ def race(calls: Mapping[str, Call], pace: Pace) -> dict[str, Timing]:
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(pace.rounds):
         for name, call in calls.items():
-            call()  # untimed: it refills the caches, while the last contestant's threads wind down
+            if len(calls) > 1:
+                _settle()
+            call()  # untimed: it refills the caches, and wakes the threads
             deadline = time.perf_counter() + pace.turn_seconds
             times[name].append(seconds(call))
             while time.perf_counter() < deadline:
                 times[name].append(seconds(call))
     return {name: Timing.of(values) for name, values in times.items()}
+
+
+def _settle() -> None:
+    """A library's idle threads spin for a while, on the cores that the next contestant needs."""
+    for _ in range(30):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
 
 
 def count(calls: Mapping[str, Call]) -> dict[str, Counters]:

@@ -23,7 +23,7 @@ from nnjax.errors import BackendError, InputError, NnjaxError
 from nnjax.runtime import Backend
 from nnjax.runtime._backend import find_backend
 
-_QUICK_SECONDS = 48  # after which a quick run starts nothing more
+_QUICK_SECONDS = 45  # after which a quick run starts nothing more
 _MADE_UP = "a made-up Llama"
 _PACKAGES = ("jax", "jaxlib", "numpy", "torch", "transformers", "llama-cpp-python")
 

@@ -38,7 +38,7 @@ def join(coordinator: str, *, processes: int, process: int) -> None:
             f"Cannot use {coordinator}: {error.strerror}. "
             "Name a free port at an address of the machine that runs process 0."
         ) from None
-    if ipaddress.ip_address(address[0]).is_loopback:
+    if loopback := ipaddress.ip_address(address[0]).is_loopback:
         from nnjax.telemetry._hooks import bind_gloo
 
         bind_gloo(str(address[0]))
@@ -48,6 +48,7 @@ def join(coordinator: str, *, processes: int, process: int) -> None:
         process,
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator,
+        heartbeat_timeout_seconds=20 if loopback else 100,  # JAX's own allows for a network
     )
 
 

@@ -12,7 +12,7 @@ from nnjax.bench._rows import Row, parse
 from nnjax.errors import InputError
 
 ROW = Row(
-    "32", "nnjax", "cpu", value=10.0, unit="us", spread=1.0, machine={"cpu": "Zén", "cores": 2}
+    "32", "nnjax", "cpu", value=10.0, unit="us", spread=1.0, machine={"device": "Zén", "cores": 2}
 )
 LINE = json.dumps(ROW.to_json(), ensure_ascii=False)
 JSON = st.recursive(
