@@ -124,7 +124,7 @@ with course.watch("Training"):
         losses.append(value)
 
 linear = reference.Network([2, 3], loss="cross_entropy", seed=SEED)
-linear_losses = linear.train(train["x"], train["y"], steps=2000, rate=0.5)
+linear_losses = linear.train(train["x"], train["y"], steps=2000, learning_rate=0.5)
 
 models = {
     "straight lines": linear.predict,

@@ -44,7 +44,7 @@ print(f"Mean ink {ink.value:.3f}; {boundary.counts}")
 # 3. `nnjax.fit` trains the same weights as a JAX model, and leaves them on the device.
 
 # %%
-STEPS, SETTINGS = 300, {"rate": 0.1, "momentum": 0.9}
+STEPS, SETTINGS = 300, {"learning_rate": 0.1, "momentum": 0.9}
 batches = nnjax.data.random_batches(**train, batch=32, seed=SEED)
 
 
@@ -72,7 +72,7 @@ def resident(counts):
     def loss_fn(params, batch, key):
         return nnjax.losses.cross_entropy(model.apply(params, batch["x"]), batch["y"])
 
-    sgd = nnjax.training.make_optimizer("momentum", SETTINGS["rate"])
+    sgd = nnjax.training.make_optimizer("momentum", SETTINGS["learning_rate"])
     run = nnjax.fit(loss_fn, params, sgd, batches, steps=STEPS, log_every=100, counts=counts)
     with nnjax.batch("auto", counts=counts) as boundary:
         learned = boundary.fetch(run.params)

@@ -52,7 +52,7 @@ seen, held_out = (
 WIDTH, HEADS, DEPTH = 48, 4, 2
 norm, qkv, out = LayerNorm(WIDTH), Linear(WIDTH, 3 * WIDTH), Linear(WIDTH, WIDTH)
 dense, head = FeedForward(WIDTH, 2 * WIDTH), Linear(WIDTH, 26)
-letters, places = Embedding(len(LETTERS), WIDTH, 1.0), Embedding(9, WIDTH, 1.0)
+letters, places = Embedding(len(LETTERS), WIDTH), Embedding(9, WIDTH)
 
 
 def attend(params, x, mask):  # x: [batch, time, width]

@@ -91,7 +91,7 @@ course.claim(
 # trained to guess each tag alone.
 
 # %%
-table, dense = Embedding(27, 16, 1.0), nnjax.models.MLP((5 * 16, 128, 4), "relu")
+table, dense = Embedding(27, 16), nnjax.models.MLP((5 * 16, 128, 4), "relu")
 first, second = jax.random.split(jax.random.key(SEED))
 start = {"table": table.init(first), "dense": dense.init(second)}
 STEPS, batches = 600, data.random_batches(**seen, batch=32, seed=SEED)

@@ -108,7 +108,7 @@ def sample(params):
 
 
 STEPS = course.setting("steps", 600, low=150, high=3000)
-RATE = course.setting("rate", 0.02, low=0.001, high=0.2)
+RATE = course.setting("learning_rate", 0.02, low=0.001, high=0.2)
 snapshots, copy = {}, jax.jit(lambda params: jax.tree.map(jnp.copy, params))
 rate = nnjax.training.make_schedule("trapezoid", RATE, STEPS, warmup=10)
 optimizer = nnjax.training.make_optimizer("muon", rate)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import cast
 
 from nnjax.errors import InputError
 
@@ -24,7 +25,9 @@ def check_number(
     at_most: float | None = None,
 ) -> None:
     """Require a finite number within the given bounds."""
-    number = float(value) if isinstance(value, Real) and abs(value) < 1e308 else math.nan
+    number = (
+        float(value) if isinstance(value, Real) and abs(cast(float, value)) < 1e308 else math.nan
+    )
     if not (
         math.isfinite(number)
         and (above is None or number > above)

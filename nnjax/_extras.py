@@ -15,6 +15,13 @@ def require(module: str, extra: str, purpose: str) -> Any:
 
 
 def missing(package: str, extra: str, purpose: str, cause: Exception) -> NnjaxError:
-    return NnjaxError(
-        f'{purpose} needs {package} ({cause}). In the nnjax checkout: pip install ".[{extra}]"'
-    )
+    return NnjaxError(f"{purpose} needs {package} ({cause}). {install(extra)}")
+
+
+def install(extra: str) -> str:
+    """How to add an extra. Only for an installed nnjax will pip not look that name up."""
+    from importlib.metadata import distributions
+
+    if list(distributions(name="nnjax")):
+        return f'Run: pip install "nnjax[{extra}]"'
+    return f'In the nnjax checkout, run: pip install ".[{extra}]"'

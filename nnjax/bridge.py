@@ -52,16 +52,16 @@ def step(
     x: ArrayLike,
     y: ArrayLike,
     *,
-    rate: float,
+    learning_rate: float,
     momentum: float = 0.0,
     backend: str | Backend = "auto",
     counts: Counts | None = None,
 ) -> float:
     """`network.step`, computed on a backend. The parameters and momentum go there and back."""
-    check_training(network.activations[-1], network.loss, rate, momentum)
+    check_training(network.activations[-1], network.loss, learning_rate, momentum)
     batch = _batches(network, x, y, None, 0)(0)
     with runtime.batch(backend, counts=counts) as boundary:
-        arguments = network.params, network.velocity, batch, float(rate), float(momentum)
+        arguments = network.params, network.velocity, batch, float(learning_rate), float(momentum)
         result = boundary.fetch(_step(_loss_fn(network), *boundary.put(arguments)))
     loss, params, velocity = result.value
     check_loss(loss)
@@ -75,7 +75,7 @@ def fit(
     y: ArrayLike,
     *,
     steps: int,
-    rate: float,
+    learning_rate: float,
     momentum: float = 0.0,
     batch: int | None = None,
     seed: int = 0,
@@ -87,12 +87,13 @@ def fit(
     Without `batch`, the data is uploaded once too.
 
     >>> network = Network([1, 1])
-    >>> run = fit(network, [[0.0], [1.0]], [[1.0], [3.0]], steps=200, rate=0.1, momentum=0.5)
+    >>> x, y = [[0.0], [1.0]], [[1.0], [3.0]]
+    >>> run = fit(network, x, y, steps=200, learning_rate=0.1, momentum=0.5)
     >>> network.predict([2.0]).round(1).tolist()
     [5.0]
     """
-    check_training(network.activations[-1], network.loss, rate, momentum)
-    draw, optimizer = _batches(network, x, y, batch, seed), optax.sgd(rate, momentum)
+    check_training(network.activations[-1], network.loss, learning_rate, momentum)
+    draw, optimizer = _batches(network, x, y, batch, seed), optax.sgd(learning_rate, momentum)
 
     @jax.jit
     def state_with(velocity: Params) -> training.TrainState:
@@ -122,11 +123,11 @@ def fit(
 
 @partial(jax.jit, static_argnums=0)
 def _step(
-    loss_fn: Any, params: Params, velocity: Params, batch: Any, rate: Any, momentum: Any
+    loss_fn: Any, params: Params, velocity: Params, batch: Any, learning_rate: Any, momentum: Any
 ) -> tuple[jax.Array, Params, Params]:
     loss, grads = jax.value_and_grad(loss_fn)(params, batch, None)
     velocity = jax.tree.map(lambda v, grad: momentum * v + grad, velocity, grads)
-    return loss, jax.tree.map(lambda p, v: p - rate * v, params, velocity), velocity
+    return loss, jax.tree.map(lambda p, v: p - learning_rate * v, params, velocity), velocity
 
 
 def _loss_fn(network: Network) -> Callable[..., jax.Array]:

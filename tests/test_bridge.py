@@ -16,7 +16,7 @@ from tests.helpers import (
     network_and_data,
 )
 
-SETTINGS = {"rate": 0.2, "momentum": 0.8}
+SETTINGS = {"learning_rate": 0.2, "momentum": 0.8}
 
 
 @pytest.mark.core

@@ -1,9 +1,12 @@
 import importlib
 import re
+import shlex
 
 import pytest
+import typer
 
 import nnjax
+from nnjax.cli._app import app
 from tests.helpers import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "notebooks/README.md"]
@@ -15,8 +18,27 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, {})
-    for target in re.findall(r"\]\(([\w./-]+)[#)]", text):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
+        path = page.parent / target if target else page
+        assert path.exists()
+        assert not anchor or anchor in anchors(path)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_command_in_the_docs_has_flags_that_exist():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    shell = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    lines = re.findall(r"^nnjax (.*?)(?: &)?$", shell, re.MULTILINE)
+    assert len(lines) > 30
+    for line in lines:
+        command, words = typer.main.get_command(app), shlex.split(line, comments=True)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context("nnjax", words)
 
 
 def test_the_api_page_lists_every_public_name():

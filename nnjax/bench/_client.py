@@ -66,7 +66,6 @@ class Client:
         """Those of a row's that the server keeps."""
         found = self.metrics()
         names = {name: f"nnjax_{name}_total" for name in COUNTERS}
-        names["compiles"] = "nnjax_compilations_total"
         return {name: int(found[metric]) for name, metric in names.items() if metric in found}
 
     def _connect(self) -> http.client.HTTPConnection:

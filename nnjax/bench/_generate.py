@@ -12,7 +12,7 @@ import numpy as np
 
 from nnjax import formats
 from nnjax._tree import map_named, parameter_shapes
-from nnjax.bench import _decode, _errors
+from nnjax.bench import _decode, _errors, _scale
 from nnjax.bench._harness import Contestant, Pace, Timing, contest
 from nnjax.bench._plan import Plan
 from nnjax.bench._processes import run_module
@@ -25,7 +25,7 @@ from nnjax.models import Decoder
 from nnjax.ops._packed import WIDTHS
 from nnjax.runtime import Backend, select_backend
 
-CASES = ("tiny", *_decode.CASES, "perplexity", "memory", "start")
+CASES = ("tiny", *_decode.CASES, "perplexity", "memory", "start", "scale")
 QUICK_CASES = ("decode",)
 _PROMPT, _TOKENS = "Once upon a time", 64
 _TINY = Decoder.gpt2(vocab=96, width=64, depth=4, heads=4, context=64)
@@ -59,6 +59,7 @@ def run(plan: Plan, backend: Backend, cases: Sequence[str]) -> Iterator[list[Row
         "perplexity": lambda: iter([[*_perplexity(source, backend, plan.threads, widths, text)]]),
         "memory": lambda: iter([[*_memory(source, backend, widths)]]),
         "start": lambda: iter([[*_start(source, backend)]]),
+        "scale": lambda: iter([_scale.prompting(source, text, backend.name)]),
     }
     for name in (name for name in others if name in cases):
         yield from guarded([name], others[name])

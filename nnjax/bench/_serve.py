@@ -158,10 +158,10 @@ def _load(case: str, client: Client, backend: str, text: str, requests: int) -> 
         except (OSError, HTTPException):
             return "wrong"
 
-    before = client.metrics()["nnjax_compilations_total"]
+    before = client.metrics()["nnjax_compiles_total"]
     with ThreadPoolExecutor(_LOAD_CLIENTS) as pool:
         outcomes = Counter(pool.map(guarded, range(requests)))
-    compiled = client.metrics()["nnjax_compilations_total"] - before
+    compiled = client.metrics()["nnjax_compiles_total"] - before
     reason = "an answer was wrong, or something compiled" * bool(outcomes["wrong"] or compiled)
     note = ", ".join(f"{n:,} {outcome}" for outcome, n in outcomes.most_common())
     subject, note = f"{_LOAD_CLIENTS} clients", f"{note}; {compiled:.0f} compilations"

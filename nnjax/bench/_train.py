@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from nnjax.bench import _bpe, _gpt2, _step
+from nnjax.bench import _bpe, _gpt2, _scale, _step
 from nnjax.bench._harness import Timing
 from nnjax.bench._peers import TORCH_DEVICES, attempt
 from nnjax.bench._plan import Plan
@@ -16,7 +16,7 @@ from nnjax.bench._rows import Row, skip
 from nnjax.data import read_corpus
 from nnjax.runtime import Backend
 
-CASES = ("step", "telemetry", "loss", "memory", "bpe")
+CASES = ("step", "telemetry", "loss", "memory", "scale", "bpe")
 QUICK_CASES = ("step",)
 _LARGE_CORPUS_BYTES = 10**9
 
@@ -43,6 +43,9 @@ def run(plan: Plan, backend: Backend, cases: Sequence[str]) -> Iterator[list[Row
         if "memory" in cases:
             say("Training on 1 GB of text, which needs 3 GB of temporary files.")
             yield [_memory_case(text.encode(), path, backend)]
+    if "scale" in cases:
+        say("Training at ten times the corpus, and at ten times the batch.")
+        yield from _scale.training(text, backend.name)
     if "bpe" in cases and backend.name == "cpu":
         say("Learning 4,000 merges from 10 MB of Python's standard library.")
         yield _bpe.run()

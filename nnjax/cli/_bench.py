@@ -124,7 +124,7 @@ def _start(plan: Plan, backend: str) -> Iterator["Row"]:
     if plan.preset == "gpt2" and (plan.texts or set(plan.cases) - {"step"}):
         raise InputError("The gpt2 preset times a step on random ids. Drop --text and --case.")
     cases = _runner.choose_cases(plan)
-    if plan.texts:
+    if plan.texts and len(cases) > 1:  # or a wrong path would show only after the first suites
         read_corpus(plan.texts)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # peers and child processes share a GPU
     spread = "train" in cases and plan.preset != "gpt2"  # as `nnjax train` would

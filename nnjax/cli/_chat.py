@@ -2,8 +2,6 @@
 
 import importlib
 import sys
-import threading
-import webbrowser
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,17 +11,26 @@ import typer
 from typer import Option
 
 from nnjax._checks import check_int
-from nnjax.cli._output import note, show
+from nnjax.cli._output import note, open_browser, show
 from nnjax.cli._runtime import BackendOption, ModelOption, keep_compiled_programs, start_backend
 from nnjax.cli._serve import names_for, run_server
-from nnjax.cli._session import TilesOption, WeightsOption, open_session
+from nnjax.cli._session import (
+    MinPOption,
+    PenaltyOption,
+    TemperatureOption,
+    TilesOption,
+    TopKOption,
+    TopPOption,
+    WeightsOption,
+    open_session,
+)
 from nnjax.errors import InputError
 
 if TYPE_CHECKING:
     from nnjax.inference import TextSession
 
 Turns = list[dict[str, str]]
-_TERMINAL_ONLY = ("system", "max_tokens", "temperature", "top_k", "top_p", "seed")
+_ALSO_FOR_WEB = ("model", "web", "port", "weights", "tiles", "backend")
 
 
 def chat(
@@ -35,9 +42,11 @@ def chat(
     ] = None,
     system: Annotated[str, Option(metavar="TEXT", help="A system message.")] = "",
     max_tokens: Annotated[int, Option(metavar="N", help="The longest answer.")] = 1024,
-    temperature: Annotated[float, Option(metavar="T", help="0 takes the best token.")] = 0.8,
-    top_k: Annotated[int, Option(metavar="K", help="As in `generate`.")] = 0,
-    top_p: Annotated[float, Option(metavar="P", help="As in `generate`.")] = 1.0,
+    temperature: TemperatureOption = 0.8,
+    top_k: TopKOption = 0,
+    top_p: TopPOption = 1.0,
+    min_p: MinPOption = 0.0,
+    repetition_penalty: PenaltyOption = 1.0,
     seed: Annotated[int | None, Option(metavar="N", help="Repeat a chat.")] = None,
     weights: WeightsOption = "f32",
     tiles: TilesOption = None,
@@ -48,16 +57,19 @@ def chat(
         from nnjax.serving._settings import Settings
 
         for option in context.command.params:
-            if option.name in _TERMINAL_ONLY and context.params[option.name] != option.default:
-                raise InputError(f"With --web, {option.opts[0]} is among the page's settings.")
+            if option.name not in _ALSO_FOR_WEB and context.params[option.name] != option.default:
+                raise InputError(
+                    f"With --web, {option.opts[0]} does nothing: the page has its own."
+                )
         settings = Settings(names=names_for(model), slots=2)
-        return run_server(model, settings, port or 0, weights, tiles, backend, _open_browser)
+        return run_server(model, settings, port or 0, weights, tiles, backend, open_browser)
     if port is not None:
         raise InputError("--port needs --web.")
     from nnjax.decoding import Sampling
     from nnjax.inference import TextSession
 
-    options = asdict(Sampling(temperature, top_k, top_p)) | {"max_tokens": max_tokens, "seed": seed}
+    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+    options = asdict(sampling) | {"max_tokens": max_tokens, "seed": seed}
     check_int("max_tokens", max_tokens)
     where = start_backend(backend, host_devices=1)
     keep_compiled_programs()
@@ -78,13 +90,10 @@ def chat(
     return None
 
 
-def _open_browser(url: str) -> None:
-    """From a thread, since some browsers' commands last as long as their window."""
-    threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
-
-
 def _lines() -> Iterator[str]:
     """What the user says, up to the end of input, /exit, or Ctrl-C at the prompt."""
+    from nnjax.data._text import as_typed
+
     typed = sys.stdin.isatty()
     if typed:
         with suppress(ImportError):
@@ -100,7 +109,7 @@ def _lines() -> Iterator[str]:
         if line == "/exit":
             return None
         if line:
-            yield line
+            yield as_typed(line)
 
 
 def _fit(session: "TextSession", start: Turns, turns: Turns, max_tokens: int) -> Turns:

@@ -14,7 +14,16 @@ from nnjax.cli._runtime import (
     keep_compiled_programs,
     start_backend,
 )
-from nnjax.cli._session import TilesOption, WeightsOption, open_session
+from nnjax.cli._session import (
+    MinPOption,
+    PenaltyOption,
+    TemperatureOption,
+    TilesOption,
+    TopKOption,
+    TopPOption,
+    WeightsOption,
+    open_session,
+)
 
 
 def generate(
@@ -24,17 +33,11 @@ def generate(
         bool, Option("--chat", help="Reply to the prompt, as a user's message.")
     ] = False,
     max_tokens: Annotated[int, Option(metavar="N", help="May exceed the context.")] = 400,
-    temperature: Annotated[float, Option(metavar="T", help="0 takes the best token.")] = 0.8,
-    top_k: Annotated[int, Option(metavar="K", help="Keep the K best tokens; 0 keeps all.")] = 0,
-    top_p: Annotated[
-        float, Option(metavar="P", help="Keep the fewest best tokens that reach probability P.")
-    ] = 1.0,
-    min_p: Annotated[
-        float, Option(metavar="P", help="Keep the tokens at least P times as likely as the best.")
-    ] = 0.0,
-    repetition_penalty: Annotated[
-        float, Option(metavar="X", help="Above 1, a token that was seen is less likely.")
-    ] = 1.0,
+    temperature: TemperatureOption = 0.8,
+    top_k: TopKOption = 0,
+    top_p: TopPOption = 1.0,
+    min_p: MinPOption = 0.0,
+    repetition_penalty: PenaltyOption = 1.0,
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")
     ] = None,
@@ -51,6 +54,7 @@ def generate(
 ) -> None:
     """Continue a prompt with a language model, and print the continuation."""
     started = time.perf_counter()
+    from nnjax.data._text import as_typed
     from nnjax.decoding import Sampling
     from nnjax.inference import TextSession
 
@@ -64,7 +68,7 @@ def generate(
         "stride": stride,
         "seed": seed,
     }
-    text = prompt.replace("\r\n", "\n")  # as in the training text
+    text = as_typed(prompt)  # as in the training text
     given = [{"role": "user", "content": text}] if chat else text
     if json:
         result = session.complete(given, **options, **asdict(sampling))

@@ -2,15 +2,13 @@
 
 import os
 import signal
-import threading
-import webbrowser
 from contextlib import closing
 from typing import Annotated
 
 from typer import Option
 
 from nnjax._extras import require
-from nnjax.cli._output import note, show
+from nnjax.cli._output import note, open_browser, show
 
 
 def lab(
@@ -27,8 +25,8 @@ def lab(
     def ready(url: str) -> None:
         show(f"The lab is at {url}")
         note("Ctrl-C ends it, and any run that is still going.")
-        if browser:  # one that lives in the terminal would not return
-            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+        if browser:
+            open_browser(url)
 
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: os.kill(os.getpid(), signal.SIGTERM))

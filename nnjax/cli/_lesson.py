@@ -55,7 +55,7 @@ def run(
     if format == "ndjson":
         context, write = _run.prepare(found, seed, settings, out), partial(show_json, to=sys.stdout)
         raise typer.Exit(0 if _events.stream(found, context, where, write) else 1)
-    _run.run(found.name, seed=seed, settings=settings, figures=out)
+    _run.run(found.name, seed=seed, settings=settings, out=out)
     note(f"\nEvery claim holds. The explanation is in the notebook: {command('lesson', 'copy')}")
 
 

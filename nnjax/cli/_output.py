@@ -1,10 +1,11 @@
-"""Writing to the terminal."""
+"""What the user is shown."""
 
 import json
 import os
 import shlex
 import shutil
 import sys
+import threading
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -24,6 +25,13 @@ def show_json(result: dict[str, Any], to: TextIO | None = None) -> None:
 def note(text: str) -> None:
     """Progress or an error, on standard error."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def open_browser(url: str) -> None:
+    """From a thread, since some browsers' commands last as long as their window."""
+    import webbrowser
+
+    threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
 
 
 def command(*arguments: object) -> str:

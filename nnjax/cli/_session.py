@@ -18,6 +18,17 @@ WeightsOption = Annotated[
 TilesOption = Annotated[
     int | None, Option(metavar="N", help="CPU threads that share a layer.  [default: the cores]")
 ]
+TemperatureOption = Annotated[float, Option(metavar="T", help="0 takes the best token.")]
+TopKOption = Annotated[int, Option(metavar="K", help="Keep the K best tokens; 0 keeps all.")]
+TopPOption = Annotated[
+    float, Option(metavar="P", help="Keep the fewest best tokens that reach probability P.")
+]
+MinPOption = Annotated[
+    float, Option(metavar="P", help="Keep the tokens at least P times as likely as the best.")
+]
+PenaltyOption = Annotated[
+    float, Option(metavar="X", help="Above 1, a token that was seen is less likely.")
+]
 Session = TypeVar("Session")
 
 

@@ -55,7 +55,7 @@ def train(
     lora: Annotated[
         int | None, Option(metavar="RANK", help="With --from: train only adapters, such as rank 8.")
     ] = None,
-    freeze: Annotated[
+    frozen: Annotated[
         list[str] | None,
         Option(metavar="PATTERN", help="Leaves to keep, such as tokens; may be repeated."),
     ] = None,
@@ -109,8 +109,14 @@ def train(
     loss_chunk: Annotated[
         int | None, _count("Positions whose logits exist at once; 0 is all.", min=0)
     ] = None,
-    kernels: Annotated[
-        str, _name("auto, xla, pallas, triton, or pallas_interpret to simulate the GPU kernels.")
+    implementation: Annotated[
+        str,
+        Option(
+            "--implementation",
+            "--kernels",
+            metavar="NAME",
+            help="auto, xla, pallas, triton, or pallas_interpret to simulate the GPU kernels.",
+        ),
     ] = "auto",
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log to TensorBoard too.")] = False,
     profile: Annotated[bool, Option("--profile", help="Trace some early steps.")] = False,
@@ -131,15 +137,15 @@ def train(
     check_choice("preset", preset or "quick", PRESETS)
     check_choice("precision", precision or "f32", PRECISIONS)
     check_choice("placement", placement or "data", PLACEMENTS)
-    check_choice("kernels", kernels, IMPLEMENTATIONS)
+    check_choice("implementation", implementation, IMPLEMENTATIONS)
     if resume and overwrite:
         raise InputError("--resume continues a run and --overwrite replaces it; give only one.")
     if coordinator and out is None:
         raise InputError("Several processes need --out, a folder that all of them see.")
-    given |= {"freeze": tuple(freeze) if freeze else None}
+    given |= {"frozen": tuple(frozen) if frozen else None}
     changes = {f.name: given[f.name] for f in fields(Recipe) if given[f.name] is not None}
     job = (_stored_job if resume else _new_job)(out, preset, source, changes)
-    how = ("encoding", "precision", "placement", "remat", "loss_chunk", "kernels")
+    how = ("encoding", "precision", "placement", "remat", "loss_chunk", "implementation")
     job = replace(job, **{name: given[name] for name in how if given[name] is not None})
 
     # The split decides the rounding, so a resumed run keeps it wherever the devices exist.

@@ -20,9 +20,9 @@ def run(
     *,
     seed: int = 0,
     settings: Mapping[str, float] | None = None,
-    figures: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Run a lesson, by name or number, saving its figures, by default in `runs/lessons/NAME`.
+    """Run a lesson, by name or number, saving its figures in `out`, or `runs/lessons/NAME`.
 
     `settings` changes some of the lesson's `settings`. Its claims are made for their defaults.
 
@@ -30,7 +30,7 @@ def run(
         ClaimError: at the first claim that does not hold.
     """
     lesson = find(name)
-    folder = FIGURES / lesson.name if figures is None else Path(figures)
+    folder = FIGURES / lesson.name if out is None else Path(out)
     prepared = prepare(lesson, seed, settings or {}, folder)
     print(f"Lesson {lesson.number}, {lesson.name}: {lesson.question}\n")
     execute(lesson, prepared)

@@ -31,7 +31,7 @@ def encode_chat(tokenizer: Tokenizer, messages: Messages, *, answered: bool = Fa
 
     # A message that spells a special token could forge a turn. Each such spelling goes through the
     # template as a marker, and comes back as ordinary text.
-    controls, marker = sorted(tokenizer.control_texts, key=len, reverse=True), secrets.token_hex(8)
+    controls, marker = sorted(tokenizer._control_texts, key=len, reverse=True), secrets.token_hex(8)
     if controls:
         spelled = re.compile("|".join(map(re.escape, controls)))
         for turn in turns:
@@ -44,7 +44,7 @@ def encode_chat(tokenizer: Tokenizer, messages: Messages, *, answered: bool = Fa
     for n, part in enumerate(re.split(rf"{marker}(\d+){marker}", text)):
         literal = n % 2
         ids += (
-            tokenizer.encode_literally(controls[int(part)])
+            tokenizer._encode_literally(controls[int(part)])
             if literal
             else tokenizer.encode(part, bare=True)
         )

@@ -35,21 +35,23 @@ class PretrainedTokenizer:
         return int(self._tokenizer.get_vocab_size())
 
     @property
-    def control_texts(self) -> list[str]:
+    def _control_texts(self) -> list[str]:
         """How each special token is spelled."""
         added = self._tokenizer.get_added_tokens_decoder().values()
         return [token.content for token in added if token.special]
 
-    def encode(self, text: str, *, bare: bool = False, most: int | None = None) -> list[int]:
-        """With the tokens that the model expects around a text, unless `bare`; `most` in all."""
+    def encode(self, text: str, *, bare: bool = False, max_tokens: int | None = None) -> list[int]:
+        """With the tokens that the model expects around a text, unless `bare`. They count too."""
         utf8(text)
         tokenizer = self._tokenizer
         encoding = tokenizer.encode(text, add_special_tokens=False)
-        if most is not None:
-            encoding.truncate(most - (0 if bare else tokenizer.num_special_tokens_to_add(False)))
+        if max_tokens is not None:
+            encoding.truncate(
+                max_tokens - (0 if bare else tokenizer.num_special_tokens_to_add(False))
+            )
         return list((encoding if bare else tokenizer.post_process(encoding)).ids)
 
-    def encode_literally(self, text: str) -> list[int]:
+    def _encode_literally(self, text: str) -> list[int]:
         """As ordinary text, even where it spells a special token."""
         return list(self._literal.encode(text, add_special_tokens=False).ids)
 

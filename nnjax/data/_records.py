@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nnjax.data._text import read_text
+from nnjax.data._text import as_typed, read_text
 from nnjax.data._tokenizers import utf8
 from nnjax.errors import InputError
 
@@ -73,7 +73,7 @@ def _content(value: Any) -> str | list[dict[str, str]]:
             ]
         case {"text": str(text)}:
             utf8(text)
-            return text
+            return as_typed(text)
         case _:
             raise InputError(f"There is nothing to train on. {_FORMS}")
     if not any(turn["role"] == "assistant" for turn in turns[1:]):
@@ -82,6 +82,7 @@ def _content(value: Any) -> str | list[dict[str, str]]:
         )
     for turn in turns:
         utf8(turn["content"])
+        turn["content"] = as_typed(turn["content"])  # an escape hides from `read_text`
     return turns
 
 

@@ -3,6 +3,7 @@
 import codecs
 import io
 import os
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -10,6 +11,7 @@ from typing import BinaryIO
 from nnjax.errors import InputError
 
 _BLOCK_BYTES = 1 << 20
+_MOST_ACCENTS = 32  # on one letter
 # UTF-32 comes first, since its little-endian mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -41,21 +43,38 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 
 def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """A file's text in pieces, with `\\n` for every line end and no byte-order mark.
+    """A file's text in pieces, as `as_typed` has it, and with no byte-order mark.
 
     A mark decides the encoding. Without one it is `encoding`, or UTF-8; nothing is guessed.
     """
     try:
         with path.open("rb") as file:
-            yield from decode(file, path, encoding or "utf-8")
+            yield from _composed(decode(file, path, encoding or "utf-8"))
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Name a text file or a folder of them.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def as_typed(text: str) -> str:
+    """With `\\n` for CRLF, and each accent joined to its letter (NFC), as a keyboard gives it."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
+
+
+def _composed(pieces: Iterator[str]) -> Iterator[str]:
+    """A piece's last letter waits for the accents that may start the next."""
+    held = ""
+    for piece in pieces:
+        text = as_typed(held + piece)
+        tail = range(len(text))[-_MOST_ACCENTS:]
+        cut = next((n for n in reversed(tail) if not unicodedata.combining(text[n])), len(text))
+        held = text[cut:]
+        yield text[:cut]
+    yield held
+
+
 def decode(file: BinaryIO, path: Path, encoding: str) -> Iterator[str]:
-    """As `read_text`, for a file that is open."""
+    """An open file's text in pieces, with `\\n` for every line end."""
     block = file.read(_BLOCK_BYTES)
     mark = next((mark for mark in _MARKS if block.startswith(mark)), b"")
     encoding = _MARKS.get(mark, encoding)

@@ -18,6 +18,7 @@ from nnjax.layers import KVCache
 from nnjax.models import Decoder
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
+from pallas_kernels.launch import power_of_two
 
 _MOST_BEAMS = 1024
 
@@ -50,7 +51,7 @@ def beam_search(
         )
     backend, counts = runtime.select_backend(backend, 1), counts or Counts()
     wanted = min(beams + len(end_ids), model.vocab)  # from each beam; enough even if some end
-    size = min(max(1 << (len(ids) + max_tokens - 2).bit_length(), 64), model.context)
+    size = min(power_of_two(len(ids) + max_tokens - 1, 64), model.context)
     with runtime.batch(backend, counts=counts) as boundary:
         params, padded = boundary.put(
             (params, np.pad(ids, (0, size - len(ids)), constant_values=-1))

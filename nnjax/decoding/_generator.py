@@ -25,6 +25,7 @@ from nnjax.models import Decoder
 from nnjax.ops._choice import native_tiles
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
+from pallas_kernels.launch import power_of_two
 
 _SHORT_CHUNK, _LONG_CHUNK = 64, 512  # the only lengths at which a prompt is read
 _SMALLEST_CACHE = 256
@@ -236,7 +237,7 @@ class _Call:
 
     def _capacity(self, tokens: int) -> int:
         """A power of two, so that few sizes are ever compiled."""
-        return min(max(1 << (int(tokens) - 1).bit_length(), _SMALLEST_CACHE), self.model.context)
+        return min(power_of_two(int(tokens), _SMALLEST_CACHE), self.model.context)
 
 
 def window_stride(context: int) -> int:

@@ -12,6 +12,7 @@ from nnjax.decoding._generator import check_prompt
 from nnjax.models import Decoder
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
+from pallas_kernels.launch import power_of_two
 
 _LOGIT_ROWS = 128  # in memory at once
 
@@ -29,7 +30,7 @@ def log_probabilities(
     Past the context the window moves by half its length, so every token sees at least half.
     """
     tokens = np.array(check_prompt(ids, model), np.int32)
-    size = min(max(1 << (len(tokens) - 2).bit_length(), 64), model.context)
+    size = min(power_of_two(len(tokens) - 1, 64), model.context)
     parts, done = [], 0
     with runtime.batch(backend, devices=1, counts=counts) as boundary:
         params = boundary.put(params)

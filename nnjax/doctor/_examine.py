@@ -5,7 +5,7 @@ import subprocess
 import sys
 from typing import Any
 
-from nnjax._backends import BACKENDS, REMEDIES
+from nnjax._backends import BACKENDS, how_to_get
 from nnjax._checks import check_choice
 from nnjax._process import environment
 from nnjax.doctor import _machine
@@ -46,7 +46,7 @@ def try_backend(name: str) -> dict[str, Any]:
     found = _probe(name) if name == "cpu" or plugins or gpu else {}
     if "devices" in found:
         return {"status": "available", "devices": found["devices"], "plugins": plugins}
-    status, reason, remedy = "absent", "No such GPU and no plugin were found.", REMEDIES[name]
+    status, reason, remedy = "absent", "No such GPU and no plugin were found.", how_to_get(name)
     if name == "cpu":
         status, reason = "broken", found["error"]
         remedy = "Remove any broken GPU plugin, or reinstall jax and jaxlib."

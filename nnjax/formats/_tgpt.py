@@ -1,4 +1,4 @@
-"""zig-nn's character GPT, versions 1 to 3. docs/models.md has the layout."""
+"""zig-nn's character GPT, versions 1 to 3. docs/formats.md has the layout."""
 
 import json
 from typing import Any

@@ -17,6 +17,7 @@ from nnjax.reference import Network
 from nnjax.reference._arguments import check_rows
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
+from pallas_kernels.launch import power_of_two
 
 Source = Network | formats.Loaded | tuple[MLP, Params] | str | os.PathLike[str]
 MOST_ROWS = 8192  # on the backend at once
@@ -65,7 +66,7 @@ class DenseSession:
         y = np.empty((len(flat), outputs), np.float32)
         for start in range(0, len(flat), MOST_ROWS):
             part = flat[start : start + MOST_ROWS]
-            padded = np.pad(part, [(0, (1 << (len(part) - 1).bit_length()) - len(part)), (0, 0)])
+            padded = np.pad(part, [(0, power_of_two(len(part)) - len(part)), (0, 0)])
             with runtime.batch(self.backend, counts=self.counts) as boundary:
                 result = boundary.fetch(self._apply(boundary.put(padded)))
             y[start : start + len(part)] = result.value[: len(part)]

@@ -16,6 +16,7 @@ from nnjax.inference._resident import Source, open_model, upload
 from nnjax.models import Encoder
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
+from pallas_kernels.launch import power_of_two
 
 _BATCH_TOKENS, FEWEST_TOGETHER = 2048, 8
 _SHORTEST = 16
@@ -50,7 +51,7 @@ class EmbeddingSession:
             for length, alike in groupby(order, padded_length):
                 members, most = list(alike), max(_BATCH_TOKENS // length, FEWEST_TOGETHER)
                 for group in (members[i : i + most] for i in range(0, len(members), most)):
-                    tokens = np.full((1 << (len(group) - 1).bit_length(), length), -1, np.int32)
+                    tokens = np.full((power_of_two(len(group)), length), -1, np.int32)
                     for row, n in zip(tokens, group, strict=False):
                         row[: len(rows[n])] = rows[n]
                     pooled = _embed(self.model, self.params, boundary.put(tokens))
@@ -61,13 +62,13 @@ class EmbeddingSession:
         return vectors
 
     def _padded(self, length: int) -> int:
-        return min(max(1 << (length - 1).bit_length(), _SHORTEST), self.model.context)
+        return min(power_of_two(length, _SHORTEST), self.model.context)
 
     def _encode(self, text: str, most: int) -> list[int]:
         if not isinstance(text, str):
             raise InputError(f"embed takes a text or a list of texts; got {text!r:.80}.")
         if isinstance(self.tokenizer, PretrainedTokenizer):
-            return self.tokenizer.encode(text, most=most)
+            return self.tokenizer.encode(text, max_tokens=most)
         return self.tokenizer.encode(text)[:most]
 
 

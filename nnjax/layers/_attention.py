@@ -1,12 +1,15 @@
 """Multi-head self-attention."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from nnjax import ops
+from nnjax._checks import check_int
 from nnjax._tree import Params
+from nnjax.errors import InputError
 from nnjax.layers._cache import KVCache
 from nnjax.layers._linear import Linear
 from nnjax.native._library import library
@@ -23,24 +26,34 @@ class SelfAttention:
     `rope_theta` turns on rotary positions, and `qk_norm` gives each query and key a root mean
     square of 1; `qk_scale` then gives each side a learned scale. `std` and `out_std` start the
     two kernels, as in `Linear`.
+
+    >>> layer = SelfAttention(16, 4, causal=True)
+    >>> layer.apply(layer.init(jax.random.key(0)), jnp.ones((2, 5, 16))).shape
+    (2, 5, 16)
     """
 
     width: int
     heads: int
-    kv_heads: int
-    head_dim: int
-    causal: bool = True
+    _: KW_ONLY
+    kv_heads: int = 0  # as many as heads
+    head_dim: int = 0  # width / heads
+    causal: bool = False
     rope_theta: float | None = None
+    rope_scaling: Scaling | None = None
     qk_norm: bool = False
+    qk_scale: bool = False
+    qk_epsilon: float = 1e-5
     bias: bool = True
+    qkv_bias: bool = False  # even without `bias`
     std: float | None = None
     out_std: float | None = None
     precision: str = "f32"
     implementation: str = "auto"
-    rope_scaling: Scaling | None = None
-    qkv_bias: bool = False  # even without `bias`
-    qk_scale: bool = False
-    qk_epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        check_heads(self.width, self.heads, self.kv_heads, self.head_dim)
+        head_dim = self.head_dim or self.width // self.heads
+        vars(self).update(kv_heads=self.kv_heads or self.heads, head_dim=head_dim)
 
     def init(self, key: jax.Array) -> Params:
         qkv, out = jax.random.split(key)
@@ -130,18 +143,27 @@ class SelfAttention:
     @property
     def _qkv(self) -> Linear:
         outputs = (self.heads + 2 * self.kv_heads) * self.head_dim
-        return Linear(
-            self.width,
-            outputs,
-            self.bias or self.qkv_bias,
-            self.std,
-            self.precision,
-            self.implementation,
+        return replace(
+            self._out,
+            inputs=self.width,
+            outputs=outputs,
+            bias=self.bias or self.qkv_bias,
+            std=self.std,
         )
 
     @property
     def _out(self) -> Linear:
+        how: dict[str, Any] = {"precision": self.precision, "implementation": self.implementation}
         inputs = self.heads * self.head_dim
-        return Linear(
-            inputs, self.width, self.bias, self.out_std, self.precision, self.implementation
-        )
+        return Linear(inputs, self.width, bias=self.bias, std=self.out_std, **how)
+
+
+def check_heads(
+    width: int, heads: int, kv_heads: int | None = None, dim: int | None = None
+) -> None:
+    """Require heads that can share a width, and key-value heads that they can share."""
+    check_int("heads", heads)
+    if not dim and width % heads:
+        raise InputError(f"width ({width}) must be a multiple of heads ({heads}).")
+    if kv_heads and heads % kv_heads:
+        raise InputError(f"heads ({heads}) must be a multiple of kv_heads ({kv_heads}).")

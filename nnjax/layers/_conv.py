@@ -1,6 +1,6 @@
 """The convolutional layer."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ class Conv2d:
     inputs: int
     outputs: int
     size: int = 3
+    _: KW_ONLY
     stride: int = 1
     padding: int = 0
     bias: bool = True

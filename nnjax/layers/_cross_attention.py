@@ -1,6 +1,6 @@
 """Attention from one sequence to another."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ class CrossAttention:
 
     width: int
     heads: int
+    _: KW_ONLY
     precision: str = "f32"
     implementation: str = "auto"
 
@@ -61,5 +62,8 @@ class CrossAttention:
 
     def _linear(self, parts: int) -> Linear:
         return Linear(
-            self.width, parts * self.width, True, None, self.precision, self.implementation
+            self.width,
+            parts * self.width,
+            precision=self.precision,
+            implementation=self.implementation,
         )

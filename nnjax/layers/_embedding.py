@@ -1,6 +1,6 @@
 """A learned vector for each id."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import jax
 from jax.typing import ArrayLike
@@ -21,6 +21,7 @@ class Embedding:
 
     size: int
     width: int
+    _: KW_ONLY
     std: float = 1.0
     implementation: str = "auto"
 

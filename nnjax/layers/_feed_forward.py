@@ -1,6 +1,7 @@
 """The Transformer's feed-forward layer, plain or gated."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import jax
 
@@ -26,6 +27,7 @@ class FeedForward:
     width: int
     hidden: int
     activation: str = "gelu"
+    _: KW_ONLY
     gated: bool = False
     bias: bool = True
     std: float | None = None
@@ -65,12 +67,9 @@ class FeedForward:
 
     @property
     def _up(self) -> Linear:
-        return Linear(
-            self.width, self.hidden, self.bias, self.std, self.precision, self.implementation
-        )
+        how: dict[str, Any] = {"precision": self.precision, "implementation": self.implementation}
+        return Linear(self.width, self.hidden, bias=self.bias, std=self.std, **how)
 
     @property
     def _down(self) -> Linear:
-        return Linear(
-            self.hidden, self.width, self.bias, self.out_std, self.precision, self.implementation
-        )
+        return replace(self._up, inputs=self.hidden, outputs=self.width, std=self.out_std)

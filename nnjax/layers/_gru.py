@@ -1,6 +1,6 @@
 """The gated recurrent unit (Cho et al., 2014), in the form that PyTorch and cuDNN use."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ class GRU:
 
     inputs: int
     hidden: int
+    _: KW_ONLY
     reverse: bool = False
 
     def init(self, key: jax.Array) -> Params:

@@ -1,6 +1,6 @@
 """The dense layer."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 import jax
@@ -22,6 +22,7 @@ class Linear:
 
     inputs: int
     outputs: int
+    _: KW_ONLY
     bias: bool = True
     std: float | None = None
     precision: str = "f32"

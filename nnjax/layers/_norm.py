@@ -1,6 +1,6 @@
 """Normalisation layers."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ class LayerNorm:
     """`ops.layer_norm` with a learned scale and, optionally, a learned bias."""
 
     width: int
+    _: KW_ONLY
     bias: bool = True
     epsilon: float = 1e-5
     implementation: str = "auto"
@@ -39,6 +40,7 @@ class RMSNorm:
     """`ops.rms_norm` with a learned scale."""
 
     width: int
+    _: KW_ONLY
     epsilon: float = 1e-5
     implementation: str = "auto"
 

@@ -14,6 +14,7 @@ from nnjax._checks import check_choice, check_int, check_number
 from nnjax._tree import Params
 from nnjax.errors import InputError
 from nnjax.layers import Embedding, FeedForward, KVCache, LayerNorm, Linear, RMSNorm, SelfAttention
+from nnjax.layers._attention import check_heads
 from nnjax.layers._feed_forward import ACTIVATIONS
 from nnjax.ops._attention import check_integers
 from nnjax.ops._choice import narrow
@@ -95,7 +96,7 @@ class Decoder:
             params["positions"] = self._embedding(self.context).init(places)
         if not self.tied_head:
             std = 0.02 if self.initializer == "gpt2" else 0.0
-            params["head"] = Linear(self.width, self.vocab, self.head_bias, std).init(head)
+            params["head"] = Linear(self.width, self.vocab, bias=self.head_bias, std=std).init(head)
         return params
 
     def init_cache(
@@ -245,21 +246,24 @@ class Decoder:
     def _embedding(self, size: int) -> Embedding:
         # A tied table is also the head, where large entries would saturate the softmax.
         small = self.initializer == "gpt2" or self.tied_head
-        return Embedding(size, self.width, 0.02 if small else 0.5, self.implementation)
+        std = 0.02 if small else 0.5
+        return Embedding(size, self.width, std=std, implementation=self.implementation)
 
     @property
     def _norm(self) -> LayerNorm | RMSNorm:
+        how: dict[str, Any] = {"epsilon": self.norm_epsilon, "implementation": self.implementation}
         if self.norm == "rms":
-            return RMSNorm(self.width, self.norm_epsilon, self.implementation)
-        return LayerNorm(self.width, self.bias, self.norm_epsilon, self.implementation)
+            return RMSNorm(self.width, **how)
+        return LayerNorm(self.width, bias=self.bias, **how)
 
     @property
     def _attention(self) -> SelfAttention:
         return SelfAttention(
             self.width,
             self.heads,
-            self.kv_heads or self.heads,
-            self._head_dim,
+            kv_heads=self.kv_heads or self.heads,
+            head_dim=self._head_dim,
+            causal=True,
             rope_theta=self.rope_theta if self.positions == "rotary" else None,
             qk_norm=self.qk_norm,
             qk_scale=self.qk_scale,
@@ -272,7 +276,7 @@ class Decoder:
     @property
     def _feed_forward(self) -> FeedForward:
         hidden = self.hidden or (16 * math.ceil(self.width / 6) if self.gated else 4 * self.width)
-        return FeedForward(self.width, hidden, self.activation, self.gated, **self._branch)
+        return FeedForward(self.width, hidden, self.activation, gated=self.gated, **self._branch)
 
     @property
     def _branch(self) -> dict[str, Any]:
@@ -310,12 +314,7 @@ class Decoder:
             raise InputError("qk_scale needs qk_norm=True.")
         if self.head_bias and self.tied_head:
             raise InputError("head_bias needs a head of its own; set tied_head=False.")
-        if self.head_dim is None and self.width % self.heads:
-            raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
-        if self.kv_heads and self.heads % self.kv_heads:
-            raise InputError(
-                f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})."
-            )
+        check_heads(self.width, self.heads, self.kv_heads, self.head_dim)
         if self.positions == "rotary" and self._head_dim % 2:
             raise InputError(
                 f"Rotary positions need an even head size, got {self._head_dim}; "

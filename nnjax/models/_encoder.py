@@ -12,6 +12,7 @@ from nnjax._checks import check_choice, check_int, check_number
 from nnjax._tree import Params
 from nnjax.errors import InputError
 from nnjax.layers import Embedding, FeedForward, LayerNorm, SelfAttention
+from nnjax.layers._attention import check_heads
 from nnjax.layers._feed_forward import ACTIVATIONS
 from nnjax.ops._precision import PRECISIONS
 
@@ -122,17 +123,17 @@ class Encoder:
     def _tables(self) -> dict[str, Embedding]:
         sizes = {"tokens": self.vocab, "positions": self.context, "types": self.types}
         return {
-            name: Embedding(n, self.width, 0.02, self.implementation) for name, n in sizes.items()
+            name: Embedding(n, self.width, std=0.02, implementation=self.implementation)
+            for name, n in sizes.items()
         }
 
     @property
     def _norm(self) -> LayerNorm:
-        return LayerNorm(self.width, True, self.norm_epsilon, self.implementation)
+        return LayerNorm(self.width, epsilon=self.norm_epsilon, implementation=self.implementation)
 
     @property
     def _attention(self) -> SelfAttention:
-        dim = self.width // self.heads
-        return SelfAttention(self.width, self.heads, self.heads, dim, causal=False, **self._branch)
+        return SelfAttention(self.width, self.heads, **self._branch)
 
     @property
     def _feed_forward(self) -> FeedForward:
@@ -155,8 +156,7 @@ class Encoder:
         check_choice("precision", self.precision, PRECISIONS)
         check_number("dropout", self.dropout, at_least=0, below=1)
         check_number("norm_epsilon", self.norm_epsilon, above=0)
-        if self.width % self.heads:
-            raise InputError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+        check_heads(self.width, self.heads)
 
 
 def check_encoder(encoder: Any) -> None:

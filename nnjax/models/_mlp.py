@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -75,8 +76,8 @@ class MLP:
 
     @property
     def _layers(self) -> list[tuple[str, Linear, str]]:
-        how = self.precision, self.implementation
+        how: dict[str, Any] = {"precision": self.precision, "implementation": self.implementation}
         return [
-            (f"layer_{n}", Linear(*shape, True, None, *how), self.activations[n])
+            (f"layer_{n}", Linear(*shape, **how), self.activations[n])
             for n, shape in enumerate(pairwise(self.sizes))
         ]

@@ -162,7 +162,8 @@ class Seq2Seq:
         return logits, cache, weights
 
     def _embedding(self, size: int) -> Embedding:
-        return Embedding(size, self.encoder.width, 0.5, self.encoder.implementation)
+        encoder = self.encoder
+        return Embedding(size, encoder.width, std=0.5, implementation=encoder.implementation)
 
     @property
     def _norm(self) -> LayerNorm:
@@ -176,7 +177,10 @@ class Seq2Seq:
     def _cross_attention(self) -> CrossAttention:
         encoder = self.encoder
         return CrossAttention(
-            encoder.width, encoder.heads, encoder.precision, encoder.implementation
+            encoder.width,
+            encoder.heads,
+            precision=encoder.precision,
+            implementation=encoder.implementation,
         )
 
     @property

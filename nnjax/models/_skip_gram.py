@@ -29,7 +29,7 @@ class SkipGram:
 
     def init(self, key: jax.Array) -> Params:
         """Contexts start at zero, so every pair starts at even odds."""
-        words = Embedding(self.vocab, self.width, 0.5 / self.width**0.5).init(key)
+        words = Embedding(self.vocab, self.width, std=0.5 / self.width**0.5).init(key)
         return {"words": words, "contexts": jax.tree.map(jnp.zeros_like, words)}
 
     def apply(

@@ -67,7 +67,7 @@ def build(form: str) -> Path:
 
 def _compile(arguments: list[str]) -> None:
     compiler = _words("CXX") or [next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")]
-    name, remedy = compiler[0], "install g++ 10 or clang 14 or newer, or name one in CXX"
+    name, remedy = compiler[0], "install a C++17 compiler such as g++, or name one in CXX"
     if not shutil.which(name):
         raise BackendError(f"the C++ compiler {name} was not found; {remedy}")
     logging.getLogger(__name__).info("Compiling the native kernels, once for this machine.")

@@ -15,6 +15,7 @@ import numpy as np
 
 from nnjax.errors import BackendError
 from nnjax.native._build import build, supported_forms
+from nnjax.runtime import select_backend
 
 # These repeat the C++ source, whose edge refuses what lies outside them.
 ACTIVATIONS = ("identity", "relu", "relu_squared", "silu", "sigmoid", "tanh", "gelu", "gelu_tanh")
@@ -111,7 +112,7 @@ class Library:
 
     def _compile_one(self) -> None:
         """XLA checks a handler when it compiles a call of it."""
-        cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        cpu = select_backend("cpu").replicated
         call = jax.jit(lambda x: self.norm(x, None, None, epsilon=0, center=False, tiles=1))
         call.lower(jax.ShapeDtypeStruct((1,), jnp.float32, sharding=cpu)).compile()
 

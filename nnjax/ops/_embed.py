@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from nnjax.ops._choice import Form, Work, choose
 from nnjax.ops._common import indices, widen
 from nnjax.ops._packed import Packed
+from pallas_kernels.launch import power_of_two
 
 
 def embed(table: jax.Array | Packed, ids: ArrayLike, *, implementation: str = "auto") -> jax.Array:
@@ -23,7 +24,7 @@ def embed(table: jax.Array | Packed, ids: ArrayLike, *, implementation: str = "a
     ids = indices(ids, table.shape[0], "Token id")
     if isinstance(table, Packed):
         return table.columns(ids)
-    variant = f"up to {1 << (len(table) - 1).bit_length()} rows"
+    variant = f"up to {power_of_two(len(table))} rows"
     work = Work("embed", jnp.result_type(table).name, math.prod(table.shape[1:]), ids.size, variant)
     return choose(work, implementation, plain=_plain, xla=_xla, kernel=_kernel)(table, ids)
 

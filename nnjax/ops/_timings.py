@@ -13,6 +13,7 @@ import jax
 
 from nnjax._cache import cache_folder
 from nnjax.errors import InputError
+from pallas_kernels.launch import power_of_two
 
 _VERSION = 1
 _SHIPPED = Path(__file__).with_name("timings.json")
@@ -32,7 +33,7 @@ class Work:
     @property
     def family(self) -> "Work":
         """The same for all sizes, and for all widths up to one power of two."""
-        return replace(self, width=1 << (self.width - 1).bit_length(), size=1)
+        return replace(self, width=power_of_two(self.width), size=1)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from nnjax._checks import check_int
 from nnjax.ops._choice import choose
 from nnjax.ops._common import by_rows
+from pallas_kernels.launch import power_of_two
 
 _KERNEL_MOST = 256  # it takes a turn for each, so past this a sort is the better way
 
@@ -30,7 +31,7 @@ def top_k(x: jax.Array, k: int, *, implementation: str = "auto") -> tuple[jax.Ar
 
     too_many = f"it takes k up to {_KERNEL_MOST}, not {k}" if k > _KERNEL_MOST else None
     form = choose(
-        by_rows("top_k", x, f"k up to {1 << (k - 1).bit_length()}"),
+        by_rows("top_k", x, f"k up to {power_of_two(k)}"),
         implementation,
         obstacle=lambda name: too_many,
         plain=plain,

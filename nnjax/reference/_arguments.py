@@ -45,9 +45,11 @@ def check_rows(shape: tuple[int, ...], inputs: int) -> None:
         )
 
 
-def check_training(last_activation: str, loss: str, rate: float = 1, momentum: float = 0) -> None:
+def check_training(
+    last_activation: str, loss: str, learning_rate: float = 1, momentum: float = 0
+) -> None:
     """Require a loss that fits the last layer, and a step that can converge."""
-    check_number("rate", rate, above=0)
+    check_number("learning_rate", learning_rate, above=0)
     check_number("momentum", momentum, at_least=0, below=1)
     if loss != "squared_error" and last_activation in ("sigmoid", "softmax"):
         raise InputError(
@@ -59,7 +61,7 @@ def check_training(last_activation: str, loss: str, rate: float = 1, momentum: f
 def check_loss(loss: float) -> None:
     """Stop before a step would spoil the parameters."""
     if not np.isfinite(loss):
-        raise NonFiniteError("The loss is not finite. Lower the rate; check the data for NaN.")
+        raise NonFiniteError("The loss is not finite. Lower learning_rate; check the data for NaN.")
 
 
 def batches(x: ArrayLike, y: ArrayLike, size: int | None, seed: int) -> Callable[[int], Any]:

@@ -35,7 +35,7 @@ class Network:
 
     >>> x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
     >>> network = Network([2, 8, 2], "tanh", loss="cross_entropy")
-    >>> losses = network.train(x, y, steps=200, rate=0.1, momentum=0.9)
+    >>> losses = network.train(x, y, steps=200, learning_rate=0.1, momentum=0.9)
     >>> network.predict(x).argmax(axis=1).tolist()
     [0, 1, 1, 0]
     """
@@ -81,13 +81,15 @@ class Network:
             dx, grads[name] = tape[name](dx)
         return float(loss), grads
 
-    def step(self, x: ArrayLike, y: ArrayLike, *, rate: float, momentum: float = 0.0) -> float:
+    def step(
+        self, x: ArrayLike, y: ArrayLike, *, learning_rate: float, momentum: float = 0.0
+    ) -> float:
         """Move down the gradient, smoothed by `momentum`. Returns the loss before the move."""
-        check_training(self.activations[-1], self.loss, rate, momentum)
+        check_training(self.activations[-1], self.loss, learning_rate, momentum)
         loss, grads = self.gradients(x, y)
         check_loss(loss)
         self.velocity = _each_array(lambda v, grad: momentum * v + grad, self.velocity, grads)
-        self.params = _each_array(lambda p, v: p - rate * v, self.params, self.velocity)
+        self.params = _each_array(lambda p, v: p - learning_rate * v, self.params, self.velocity)
         return loss
 
     def train(
@@ -96,7 +98,7 @@ class Network:
         y: ArrayLike,
         *,
         steps: int,
-        rate: float,
+        learning_rate: float,
         momentum: float = 0.0,
         batch: int | None = None,
         seed: int = 0,
@@ -104,7 +106,10 @@ class Network:
         """Take steps on all the rows, or on `batch` random ones each time. Returns their losses."""
         check_int("steps", steps)
         draw = batches(x, y, batch, seed)
-        return [self.step(*draw(step), rate=rate, momentum=momentum) for step in range(steps)]
+        return [
+            self.step(*draw(step), learning_rate=learning_rate, momentum=momentum)
+            for step in range(steps)
+        ]
 
     def _forward(self, x: ArrayLike) -> tuple[Array, dict[str, Any]]:
         x, tape = f64(x), {}

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from nnjax._backends import BACKENDS, REMEDIES
+from nnjax._backends import BACKENDS, how_to_get
 from nnjax._checks import check_choice, check_int
 from nnjax._tree import Tree, is_key
 from nnjax.errors import BackendError
@@ -137,6 +137,4 @@ def find_backend(name: str) -> Backend:
     )
     if platforms := jax.config.values["jax_platforms"]:
         reason += f" (JAX_PLATFORMS is {platforms!r})"
-    raise BackendError(
-        f"The {name} backend is not available: {reason}.\n{REMEDIES.get(name, REMEDIES['cpu'])}"
-    )
+    raise BackendError(f"The {name} backend is not available: {reason}.\n{how_to_get(name)}")

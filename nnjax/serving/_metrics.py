@@ -29,7 +29,7 @@ class Metrics(Collector):
         self.waiting = gauge("waiting", "Jobs in the queue")
         self.running = gauge("running", "Jobs at work")
         self.tokens = counter("tokens", "Tokens; the reused are part of the prompt's", ["kind"])
-        self._compilations = counter("compilations", "Programs compiled or read from disk")
+        self._compiles = counter("compiles", "Programs compiled or read from disk")
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         jax.monitoring.register_event_duration_secs_listener(self._hear)
@@ -40,4 +40,4 @@ class Metrics(Collector):
 
     def _hear(self, event: str, duration_secs: float, **_: object) -> None:
         if event.endswith("backend_compile_duration"):
-            self._compilations.inc()
+            self._compiles.inc()

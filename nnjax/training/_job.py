@@ -40,7 +40,7 @@ class Job:
     placement: str = "data"
     remat: bool = False
     loss_chunk: int = 0
-    kernels: str = "auto"  # the model's `implementation`, which belongs to the machine
+    implementation: str = "auto"  # which belongs to the machine
     resumes: str | None = None  # to go on from the checkpoint in `out`: the digest of its text
 
     def require_same_text(self, digest: str) -> None:

@@ -50,7 +50,7 @@ class JsonLines:
                 if not line.endswith(b"\n") and kept:  # a kill cut it short
                     break
                 try:
-                    if json.loads(line)["step"] >= step:
+                    if line.strip() and json.loads(line)["step"] >= step:
                         break
                 except (ValueError, LookupError, TypeError):
                     raise InputError(

@@ -55,7 +55,9 @@ def make_plan(job: Job, backend: Backend, watcher: Watcher) -> tuple[Plan, forma
     data = read_dataset(job, recipe, start.tokenizer if start else None, backend.share, watcher)
     if start is None:
         model = recipe.model(data.tokenizer.vocab_size)
-    model = _running(model, implementation=job.kernels, remat=job.remat, dropout=recipe.dropout)
+    model = _running(
+        model, implementation=job.implementation, remat=job.remat, dropout=recipe.dropout
+    )
 
     cost = _sizing.estimate(recipe, model)
     job = replace(
@@ -135,7 +137,7 @@ def _describe(plan: Plan, watcher: Watcher) -> None:
 
     sharded = "; fully sharded" if job.placement == "fsdp" else ""
     watcher.say(f"backend  {plan.backend}; {job.precision} products{sharded}")
-    if plan.backend.name != "cpu" or job.kernels != "auto":
+    if plan.backend.name != "cpu" or job.implementation != "auto":
         watcher.say(f"kernels  {_kernels(plan)}")
     decoder = decoder_of(plan.model)
     trained = f", {cost.trained:,} of them trained" if cost.trained < cost.parameters else ""

@@ -52,10 +52,10 @@ class Recipe:
     seed: int = 0
     val_fraction: float = 0.1
     lora: int = 0  # the rank; 0 trains the model's own weights
-    freeze: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "freeze", tuple(self.freeze))  # JSON gives a list
+        object.__setattr__(self, "frozen", tuple(self.frozen))  # JSON gives a list
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
         check_choice("schedule", self.schedule, SCHEDULES)
         check_int("vocab", self.vocab, low=256, high=1 << 20)
@@ -104,9 +104,9 @@ class Recipe:
         )
 
     @property
-    def frozen(self) -> tuple[str, ...]:
+    def all_frozen(self) -> tuple[str, ...]:
         """The patterns for `fit`."""
-        return (*self.freeze, "base") if self.lora else self.freeze
+        return (*self.frozen, "base") if self.lora else self.frozen
 
     @property
     def tokens_per_step(self) -> int:

@@ -36,9 +36,9 @@ def estimate(recipe: Recipe, model: Decoder | LoRA) -> Cost:
     """Count the parameters and the operations."""
     shapes = parameter_shapes(model)
     sizes = [leaf.size for leaf in jax.tree.leaves(shapes)]
-    frozen = jax.tree.leaves(Frozen(shapes, recipe.frozen).mask)
+    frozen = jax.tree.leaves(Frozen(shapes, recipe.all_frozen).mask)
     trained = sum(size for size, fixed in zip(sizes, frozen, strict=True) if not fixed)
-    flops = flops_per_token(model, recipe.context, recipe.frozen)
+    flops = flops_per_token(model, recipe.context, recipe.all_frozen)
     return Cost(shapes, sum(sizes), trained, flops, flops * recipe.tokens_per_step)
 
 

@@ -66,9 +66,9 @@ class Speed:
         if self._flops and self.peak is None:
             self.peak = peak_flops(run.backend, self._precision, run.telemetry)
         if len(run.history) > 1:
-            run.history[-1] |= self.at(run.history[-1]["step_seconds"])
+            run.history[-1] |= self._at(run.history[-1]["step_seconds"])
 
-    def at(self, step_seconds: float) -> dict[str, float]:
+    def _at(self, step_seconds: float) -> dict[str, float]:
         """The figures for a step of this duration."""
         rate = self._tokens / step_seconds
         share = {"flops_share": rate * self._flops / self.peak} if self._flops and self.peak else {}

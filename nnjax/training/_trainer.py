@@ -147,7 +147,7 @@ class _Trainer:
                     placement=job.placement,
                     accumulate=recipe.accumulate,
                     clip_norm=recipe.clip_norm or None,
-                    frozen=recipe.frozen,
+                    frozen=recipe.all_frozen,
                     loss_scaling=precision == "fp16",
                     resume=state,
                     donate=True,
@@ -165,7 +165,7 @@ class _Trainer:
                     self._save(run)
         sampled.result()
         self.counts += rehearsed
-        rates: dict[str, Any] = speed.at(run.step_seconds) if run.step_seconds else {}
+        rates: dict[str, Any] = speed._at(run.step_seconds) if run.step_seconds else {}
         return run.params, Report(
             steps=run.step,
             planned_steps=recipe.steps,

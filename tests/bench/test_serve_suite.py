@@ -32,6 +32,6 @@ def test_an_answer_that_breaks_off_fails_the_load():
             return Exchange(400 if body in _serve._MALFORMED else 200)
 
         def metrics(self):
-            return {"nnjax_compilations_total": 0}
+            return {"nnjax_compiles_total": 0}
 
     assert next(_serve._load("load", Broken(), "cpu", TEXT, 40)).status == "failed"

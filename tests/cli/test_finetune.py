@@ -85,7 +85,7 @@ def test_a_fine_tuned_run_resumes_exactly_and_is_a_source_in_turn(cli):
     assert resumed["first_val_loss"] == whole["first_val_loss"] > whole["val_loss"]
     assert_identical(nnjax.load("run").params, nnjax.load("whole").params)
 
-    options = ("--steps", 2, "--freeze", "tokens", "--freeze", "blocks/*/qkv", "--weight-decay", 1)
+    options = ("--steps", 2, "--frozen", "tokens", "--frozen", "blocks/*/qkv", "--weight-decay", 1)
     again = cli.json(*TUNE, "text.txt", "--from", "whole", *options, "--out", "again")
     assert again["first_val_loss"] == pytest.approx(whole["val_loss"], abs=1e-4)
     source = nnjax.load("whole")
@@ -123,8 +123,8 @@ def test_a_new_model_learns_from_lines_in_fp16_and_goes_on_in_f32(cli):
         (("chat.jsonl", "--from", "base", "--context", 4), "nothing to predict"),
         (("text.txt", "--from", "base", "--width", 8), "Drop --width"),
         (("text.txt", "--from", "base", "--lora", 99), "rank must be"),
-        (("text.txt", "--from", "base", "--freeze", "tokenz"), "'tokenz' matches no leaf"),
-        (("text.txt", "--from", "base", "--freeze", "*"), "Every leaf is frozen"),
+        (("text.txt", "--from", "base", "--frozen", "tokenz"), "'tokenz' matches no leaf"),
+        (("text.txt", "--from", "base", "--frozen", "*"), "Every leaf is frozen"),
         (("text.txt", "--from", "mlp"), "takes a language model"),
         (("text.txt", "--from", "./nothing"), "does not exist"),
         (("text.txt", "--lora", 4), "Name it with --from"),

@@ -20,7 +20,7 @@ def test_training_through_the_interpreter_gives_the_loss_of_xla(cli):
     ("arguments", "message"),
     [
         (("train", "text.txt", *TINY, "--kernels", "pallas"), "needs an NVIDIA or AMD GPU"),
-        (("train", "text.txt", "--kernels", "cuda"), "kernels must be one of auto"),
+        (("train", "text.txt", "--kernels", "cuda"), "implementation must be one of auto"),
         (("bench", "kernels", "--save"), "--save needs an NVIDIA or AMD GPU"),
         (("bench", "kernels", "--save", "--quick"), "cannot go with --quick"),
         (("bench", "kernels", "--case", "matmul"), "case must be one of attention"),

@@ -34,7 +34,7 @@ def test_a_run_gets_its_seed_saves_its_figure_and_fails_with_its_claim(cli, monk
     assert "seed must be" in cli.error("lesson", "run", "odd", "--seed", -1)
     assert "Cannot save figures" in cli.error("lesson", "run", "odd", "--out", "text.txt")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert ".[course]" in cli.error("lesson", "run", "odd")
+    assert "[course]" in cli.error("lesson", "run", "odd")
 
 
 def test_copying_again_keeps_a_learners_work(cli):
@@ -54,6 +54,9 @@ def test_the_wheel_holds_the_course(tmp_path):
     subprocess.run(build, cwd=ROOT, check=True)
     subprocess.run(
         [sys.executable, "-m", "zipfile", "-e", *tmp_path.glob("*.whl"), tmp_path / "site"]
+    )
+    assert all(
+        (tmp_path / "site/nnjax" / name).exists() for name in ("py.typed", "lab/page/main.js")
     )
     installed = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site")}}
     (tmp_path / "site/nnjax/course/notebooks/README.md").write_text("the wheel's")

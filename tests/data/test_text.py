@@ -1,6 +1,7 @@
 import codecs
 import os
 import threading
+import unicodedata
 
 import numpy as np
 import pytest
@@ -147,3 +148,10 @@ def test_consecutive_windows_predict_each_token_once(length, batch, context):
     batches = consecutive_windows(np.arange(length), batch=batch, context=context)
     predicted = [token for b in batches for token in b["tokens"][:, 1:][b["mask"][:, 1:]]]
     assert predicted == list(range(1, length))
+
+
+@given(st.text("aeé \n\u0301\u0323\u1100\u1161\u11a8", min_size=1), st.integers(4, 9))
+def test_accents_join_their_letters_wherever_the_blocks_end(tmp_path, monkeypatch, text, block):
+    monkeypatch.setattr(_text, "_BLOCK_BYTES", block)
+    (path := tmp_path / "Ψ 文 x.txt").write_bytes(unicodedata.normalize("NFD", text).encode())
+    assert "".join(read_corpus(path).chunks()) == unicodedata.normalize("NFC", text)

@@ -18,7 +18,7 @@ def _exact_products():
 @both_ways
 def test_values_and_gradients_equal_pytorchs_on_packed_rows(backend, reverse):
     torch = pytest.importorskip("torch")
-    rnn, layer = torch.nn.utils.rnn, GRU(3, 4, reverse)
+    rnn, layer = torch.nn.utils.rnn, GRU(3, 4, reverse=reverse)
     params, x, state, lengths = random_params(layer), normal(3, 6, 3), normal(3, 4), [6, 4, 1]
     peer = torch.nn.GRU(3, 4, batch_first=True, bidirectional=True)
     theirs = {
@@ -47,7 +47,7 @@ def test_values_and_gradients_equal_pytorchs_on_packed_rows(backend, reverse):
 @pytest.mark.core
 @both_ways
 def test_padding_anywhere_changes_nothing(backend, reverse):
-    layer, x = GRU(3, 4, reverse), normal(1, 3, 3)
+    layer, x = GRU(3, 4, reverse=reverse), normal(1, 3, 3)
     places = np.array([[0, 1, 2], [5, 6, 7], [1, 4, 5]])
     padded, rows = np.full((3, 8, 3), np.nan, np.float32), np.arange(3)[:, None]
     padded[rows, places] = x

@@ -37,7 +37,7 @@ def test_momentum_is_that_of_pytorch():
             2
         ).mean().backward()
         optimizer.step()
-    network.train(x, y, steps=5, rate=0.1, momentum=0.9)
+    network.train(x, y, steps=5, learning_rate=0.1, momentum=0.9)
     assert_close(
         network.params["layer_0"], {k: v.detach().numpy() for k, v in theirs.items()}, 1e-12
     )
@@ -46,14 +46,14 @@ def test_momentum_is_that_of_pytorch():
 @pytest.mark.parametrize("activation", ["tanh", "glu", "swiglu"])
 def test_a_hidden_layer_learns_xor(activation):
     network = Network([2, 8, 1], activation, loss="binary_cross_entropy")
-    network.train(*XOR, steps=400, rate=0.2, momentum=0.8, batch=8)
+    network.train(*XOR, steps=400, learning_rate=0.2, momentum=0.8, batch=8)
     assert (network.predict(XOR[0]) > 0).tolist() == XOR[1]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_divergence_stops_training():
-    with pytest.raises(NonFiniteError, match="Lower the rate"):
-        Network([2, 1]).train(*XOR, steps=1000, rate=1e3)
+    with pytest.raises(NonFiniteError, match="Lower learning_rate"):
+        Network([2, 1]).train(*XOR, steps=1000, learning_rate=1e3)
 
 
 @pytest.mark.parametrize(
@@ -64,9 +64,15 @@ def test_divergence_stops_training():
         (lambda: Network([2, 1], "swish"), "silu"),
         (lambda: Network([2, 3, 1], ["relu"]), "2 layers need"),
         (lambda: Network([3, 1]).predict([[1, 2]]), "3 numbers"),
-        (lambda: Network([2, 1]).train(XOR[0], [[0]], steps=1, rate=1), "a target for each"),
-        (lambda: Network([2, 1]).step(*XOR, rate=1, momentum=1), "momentum"),
-        (lambda: Network([2, 2], ["softmax"], loss="cross_entropy").step(*XOR, rate=1), "logits"),
+        (
+            lambda: Network([2, 1]).train(XOR[0], [[0]], steps=1, learning_rate=1),
+            "a target for each",
+        ),
+        (lambda: Network([2, 1]).step(*XOR, learning_rate=1, momentum=1), "momentum"),
+        (
+            lambda: Network([2, 2], ["softmax"], loss="cross_entropy").step(*XOR, learning_rate=1),
+            "logits",
+        ),
     ],
 )
 def test_mistakes_are_named(call, message):

@@ -66,7 +66,7 @@ def test_a_wide_server_answers_to_addresses_and_its_own_name_only():
         ("serve --slots 0", "--slots must be"),
         ("serve --port 70000", "--port must be"),
         ("serve --api-key é", "must be ASCII"),
-        ("chat --web --seed 1", "--seed is among the page's settings"),
+        ("chat --web --seed 1", "--seed does nothing"),
         ("chat --port 1", "--port needs --web"),
         ("chat --temperature -1", "temperature must be"),
     ],

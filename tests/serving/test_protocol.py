@@ -169,7 +169,7 @@ def test_under_load_each_text_is_what_it_is_alone_and_nothing_compiles_or_moves(
     with ThreadPoolExecutor(12) as pool:
         assert list(pool.map(ask, range(12))) == alone
     added = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
-    assert before["compilations_total"] > 0 == added["compilations_total"]
+    assert before["compiles_total"] > 0 == added["compiles_total"]
     assert 0 < added["upload_bytes_total"] < 12 * 6000  # the prompts; the weights are 50,000
     assert added['requests_total{route="/v1/completions",status="200"}'] == 12
     assert added["first_token_seconds_count"] == added["queue_seconds_count"] == 12

@@ -1,0 +1,53 @@
+"""Whole commands at a usual size and at ten times that, to see how time and memory grow."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from nnjax.bench._processes import Process, run_module
+from nnjax.bench._rows import Row
+
+_CORPUS_CHARACTERS, _BATCH, _PROMPT_CHARACTERS = 10**7, 16, 1000
+
+
+def training(text: str, backend: str) -> Iterator[list[Row]]:
+    """The quick preset, with the corpus and then with the batch enlarged."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "text.txt")
+
+        def train(characters: int, batch: int) -> Process:
+            path.write_bytes(_repeated(text, characters).encode())
+            flags = ("--out", path.with_name("run"), "--overwrite", "--batch", batch, "--json")
+            return run_module("nnjax", ("train", path, *flags, "--backend", backend))
+
+        yield _pair(backend, _CORPUS_CHARACTERS, "characters", lambda n: train(n, _BATCH))
+        yield _pair(backend, _BATCH, "rows", lambda n: train(_CORPUS_CHARACTERS // 10, n))
+
+
+def prompting(source: str, text: str, backend: str) -> list[Row]:
+    """`nnjax generate` to its first token."""
+
+    def generate(characters: int) -> Process:
+        flags = (f"--prompt={_repeated(text, characters)}", "--max-tokens=1", "--json")
+        return run_module("nnjax", ("generate", "--model", source, *flags, "--backend", backend))
+
+    return _pair(backend, _PROMPT_CHARACTERS, "characters", generate)
+
+
+def _pair(backend: str, usual: int, unit: str, run: Callable[[int], Process]) -> list[Row]:
+    small, large = run(usual), run(10 * usual)
+    rows = []
+    for size, done in ((usual, small), (10 * usual, large)):
+        for name, value, own_unit, growth in (
+            ("time", done.seconds, "s", done.seconds / small.seconds),
+            ("peak memory", done.peak_bytes / 1e6, "MB", done.peak_bytes / small.peak_bytes),
+        ):
+            row = Row("scale", f"{name}, {size:,} {unit}", backend, "ok", value, own_unit)
+            row.note = f"{growth:.1f} times that of the smaller" * (done is large)
+            rows.append(row)
+    return rows
+
+
+def _repeated(text: str, characters: int) -> str:
+    return (text * math.ceil(characters / len(text)))[:characters]
