@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["nnjax.testing"]
@@ -46,3 +47,14 @@ def pytest_runtest_logstart() -> None:
     """
     gc.collect()
     gc.freeze()
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """A third of a small test's time goes into LLVM polishing CPU code that then runs once.
+
+    XLA's own passes stay on. The core and acceptance tests, every command that a test starts, and
+    any machine with a GPU compile just as users do.
+    """
+    thorough = any(map(item.get_closest_marker, ("core", "acceptance", "hub")))
+    hasty = not thorough and jax.default_backend() == "cpu"
+    jax.config.update("jax_disable_most_optimizations", hasty)
