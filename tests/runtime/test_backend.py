@@ -7,6 +7,8 @@ from tests.helpers import ROOT, run_python
 
 pytestmark = pytest.mark.core
 
+EXTRAS = {"cuda": "cuda", "rocm": "rocm", "metal": "mps"}
+
 
 def pretend(monkeypatch, *plugins):
     """A machine with these plugins, whose devices are the CPU's."""
@@ -36,7 +38,9 @@ def test_auto_prefers_a_gpu_and_no_gpu_stands_in_for_another(monkeypatch, plugin
     assert select_backend("auto").name == name
     assert select_backend("auto").donates == (name != "metal")
     for other in {"cuda", "rocm", "metal"} - {name}:
-        with pytest.raises(BackendError, match=rf'(?s){other} backend is not .*"\.\[{other}\]"'):
+        with pytest.raises(
+            BackendError, match=rf"(?s){other} backend is not .*pip install .*\[{EXTRAS[other]}\]"
+        ):
             select_backend(other)
 
 
