@@ -8,8 +8,9 @@ BIN = $(VENV)/bin
 run: $(VENV)/.installed
 	$(BIN)/nnjax train $(ARGS)
 
+# A file's tests share their servers and compiled programs, so each file stays with one worker.
 test: $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS)
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -8,7 +8,6 @@ from tests.helpers import ROOT
 from tests.lab.labs import made_up_results, running
 from tests.serving.servers import refusal
 
-pytestmark = pytest.mark.xdist_group("lab server")
 LONG = {"lesson": "tiny-gpt", "settings": {"steps": 3000, "depth": 4}}
 
 

@@ -21,7 +21,6 @@ from nnjax.serving._job import Job, Order
 from nnjax.serving._metrics import Metrics
 from nnjax.serving._slots import Slots
 
-pytestmark = pytest.mark.xdist_group("batcher")
 MODEL, TOKENIZER = replace(LLAMA, depth=1, context=256), CharTokenizer("abcdefghijklmnopq")
 PARAMS, POISON = lively_params(MODEL), 16
 PARAMS["tokens"]["embedding"][POISON] = np.nan

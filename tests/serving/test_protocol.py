@@ -13,7 +13,6 @@ from tests.serving.servers import refusal, serving
 
 openai = pytest.importorskip("openai")
 pytestmark = [
-    pytest.mark.xdist_group("protocol"),  # one worker, and so one server
     pytest.mark.filterwarnings("ignore:deprecated"),  # the client, about /v1/completions
 ]
 PROMPT, USER = "the quick brown", [{"role": "user", "content": "the fox"}]
