@@ -69,7 +69,8 @@ def test_speedups_are_over_the_cpu_and_over_the_peers_of_the_same_backend(unit, 
     cpu, gpu = rows("cpu", f32=12, bf16=8, torch=24), rows("cuda", f32=3, fp16=1, torch=2)
     cpu.append(Row("c", "memory reads", "cpu", value=30, unit="GB/s", peer=True))
     add_speedups(cpu, [])
-    add_speedups(gpu, [Row("another", "f32", "cpu", value=1, unit=unit), *cpu])
+    only_on_cpu = Row("c", "NumPy", "cpu", value=1, unit=unit, peer=True)
+    add_speedups(gpu, [Row("another", "f32", "cpu", value=1, unit=unit), only_on_cpu, *cpu])
     assert [row.speedup_over_cpu for row in cpu + gpu] == pytest.approx([1, 1, 1, 1, 4, 8, 12])
     assert [row.speedup_over_peers for row in cpu[:3] + gpu[1:]] == [
         *({"torch": pytest.approx(2)}, {"torch": pytest.approx(3)}, {}),
