@@ -129,6 +129,7 @@ def count(calls: Mapping[str, Call]) -> dict[str, Counters]:
     try:
         with telemetry.record() as seen:
             for name, call in calls.items():
+                call()  # as before a timed call, since the last one was another contestant's
                 before = len(seen.events)
                 call()
                 counted[name] = totals(seen.events[before:])

@@ -35,7 +35,7 @@ def test_compiling_warming_up_and_counting_stay_out_of_the_timings(monkeypatch):
 
     (row,) = contest("case", "cpu", {"ours": Contestant(call, "s")}, {}, Pace(3, 0))
     assert (row.value, row.spread, row.samples, row.compile_seconds) == (2, 0, 3, 98)
-    assert calls == [False] * 7 + [True]
+    assert calls == [False] * 7 + [True] * 2
     assert (row.counters["upload_bytes"], row.counters["readbacks"]) == (12, 1)
 
 
