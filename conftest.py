@@ -52,9 +52,9 @@ def pytest_runtest_logstart() -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     """A third of a small test's time goes into LLVM polishing CPU code that then runs once.
 
-    XLA's own passes stay on. The core and acceptance tests, every command that a test starts, and
-    any machine with a GPU compile just as users do.
+    XLA's own passes stay on. In a whole run the core tests compile just as users' code does, and so
+    always do the acceptance tests, every command that a test starts, and any machine with a GPU.
     """
-    thorough = any(map(item.get_closest_marker, ("core", "acceptance", "hub")))
-    hasty = not thorough and jax.default_backend() == "cpu"
+    marks = ["acceptance", "hub", *["core"] * (item.config.getoption("markexpr") != "core")]
+    hasty = not any(map(item.get_closest_marker, marks)) and jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", hasty)
