@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.launch import Tiles
 from pallas_kernels.pairwise import KEY, QUERY, Scoring
-from pallas_kernels.spmd import BATCH, batch_or_shared, batchwise
+from pallas_kernels.spmd import BATCH, batch_or_shared
 from pallas_kernels.visibility import Route, Visibility, across, plan
 
 LOG2_E = math.log2(math.e)
@@ -33,7 +33,7 @@ class Passes(NamedTuple):
     forward: Callable[..., Any]
     backward: Callable[..., Any]
 
-    def sharded(self, batch: int) -> "Passes":
+    def sharded(self, batch: int, batchwise: Callable[..., Any]) -> "Passes":
         """For kernels, which XLA cannot split over a batch unaided."""
 
         def wrap(function: Callable[..., Any], results: int) -> Callable[..., Any]:
@@ -60,8 +60,7 @@ def attend(
     The backward pass gets two routes: one by query for `dq`, and one by key for `dk` and `dv`.
     """
     backward = tiles.backward or tiles
-    largest = max(tiles.rows, tiles.columns, backward.rows, backward.columns)
-    scoring, (batch, keys) = fill_tiles(scoring, largest), qkv[1].shape[:2]
+    scoring, (batch, keys) = fill_tiles(scoring, tiles.largest), qkv[1].shape[:2]
 
     def route(tiles: Tiles, by_key: bool = False) -> Route:
         tile = tiles.rows, tiles.columns

@@ -1,6 +1,13 @@
 """How a kernel is cut into tiles and started."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from pallas_kernels.spmd import Arrays, Axes, batchwise
+
+if TYPE_CHECKING:
+    from pallas_kernels.program import Program
 
 
 @dataclass(frozen=True)
@@ -23,28 +30,40 @@ class Tiles:
         label = f"{self.rows}x{self.columns}w{self.warps}s{self.stages}"
         return f"{label}+{self.backward}" if self.backward else label
 
+    @property
+    def largest(self) -> int:
+        """The longest side of a tile, in either pass."""
+        return max(self.rows, self.columns, self.backward.largest if self.backward else 0)
+
 
 @dataclass(frozen=True)
 class Launch:
     """The static argument of every kernel. `interpret` simulates it, on any device."""
 
     tiles: Tiles
+    program: "type[Program]"  # the backend
     interpret: bool = False
 
     @property
     def backward(self) -> "Launch":
         """The launch of the backward pass."""
-        return Launch(self.tiles.backward or self.tiles, self.interpret)
+        return replace(self, tiles=self.tiles.backward or self.tiles)
+
+    def call(
+        self, kernel: Callable[..., None], grid: tuple[int, ...], *outputs: Any, **static: Any
+    ) -> Callable[..., Arrays]:
+        """As `Program.call`."""
+        return self.program.call(kernel, self, grid, *outputs, **static)
+
+    def batchwise(
+        self, function: Callable[..., Arrays], *operands: Any, out: Sequence[Axes]
+    ) -> Arrays:
+        """As `spmd.batchwise`, unless the kernel runs in host callbacks, which cannot be split."""
+        if self.interpret and self.program.SIMULATED_ON_THE_HOST:
+            return function(*(tree for tree, _ in operands))
+        return batchwise(function, *operands, out=out)
 
 
 def power_of_two(size: int, at_least: int = 1) -> int:
     """The least power of two that holds `size`."""
     return max(1 << (size - 1).bit_length(), at_least)
-
-
-def whole_rows(width: int) -> list[Tiles]:
-    """Tilings that hold whole rows, with 16, 32 or 8 entries for each thread."""
-    columns = power_of_two(width, 16)
-    rows = max(2048 // columns, 1)
-    warps = [min(rows * columns // (32 * entries), 16) for entries in (16, 32, 8)]
-    return [Tiles(rows, columns, count, stages=1) for count in dict.fromkeys(warps)]

@@ -115,4 +115,12 @@ def _on_tile(function: Pairwise, like: jax.Array, read: Any, *scores: jax.Array)
     def constant(value: Any, dtype: Any) -> jax.Array:
         return jnp.full(like.shape, value, dtype)
 
-    return interpret(function.program, [*scores, *map(read, function.operands)], apply, constant)
+    def restored(operand: Any, dtype: Any) -> Any:
+        """Operands arrive in 32 bits."""
+        if isinstance(value := read(operand), Table):
+            return Table(lambda *indices: convert(value.look_up(*indices), dtype))
+        return convert(value, dtype)
+
+    dtypes = (variable.aval.dtype for variable in function.program.invars[len(scores) :])
+    operands = map(restored, function.operands, dtypes)
+    return interpret(function.program, [*scores, *operands], apply, constant)

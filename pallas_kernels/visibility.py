@@ -1,6 +1,7 @@
 """Which keys each query sees, in memory linear in the lengths, and which tiles that leaves."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
@@ -31,20 +32,20 @@ class Visibility(NamedTuple):
     query_ids: Any = None  # [batch, queries]
     key_ids: Any = None  # [batch, keys]
 
-    def mask(self, keys: jax.Array, by_key: bool = False) -> jax.Array:
-        """From each entry's key, for [..., queries, keys] or with `by_key` [..., keys, queries]."""
-        query_axis, key_axis = (-1, -2) if by_key else (-2, -1)
-        visible = keys <= across(self.last, keys, query_axis)
-        if self.key_ids is None:
-            return visible
-        query_ids = across(self.query_ids, keys, query_axis)
-        return visible & (query_ids == across(self.key_ids, keys, key_axis))
+    def shows(self, keys: jax.Array) -> jax.Array:
+        """The mask, where each field has been spread to the shape of `keys`, each entry's key."""
+        visible = keys <= self.last
+        return visible if self.key_ids is None else visible & (self.query_ids == self.key_ids)
 
     def whole(self, keys: int, start: jax.Array | int = 0) -> jax.Array:
         """The mask [batch or 1, queries, keys], for consecutive keys from `start`."""
         batch = (self.last if self.key_ids is None else self.key_ids).shape[0]
         shape = (batch, self.last.shape[1], keys)
-        return self.mask(start + jax.lax.broadcasted_iota(jnp.int32, shape, 2))
+        index = start + jax.lax.broadcasted_iota(jnp.int32, shape, 2)
+        fields = zip(self, (-2, -2, -1), strict=True)
+        return Visibility(*(across(x, index, axis) for x, axis in fields if x is not None)).shows(
+            index
+        )
 
 
 class Walk(NamedTuple):
@@ -53,8 +54,8 @@ class Walk(NamedTuple):
     The list starts with the `clean` tiles, which hide nothing and need no mask.
     """
 
-    clean: jax.Array
-    steps: jax.Array
+    clean: Any
+    steps: Any
     tile: Callable[[jax.Array], jax.Array]  # the one to visit at a step
 
     @classmethod
@@ -64,12 +65,23 @@ class Walk(NamedTuple):
             walks[row, held, 0], walks[row, held, 1], lambda step: walks[row, held, 2 + step]
         )
 
-    def fold(self, visit: Callable[[jax.Array, Any, bool], Carry], carry: Any) -> Carry:
+    @classmethod
+    def straight(cls, steps: int) -> Self:
+        """Over consecutive tiles, with no mask."""
+        return cls(steps, steps, lambda step: step)
+
+    @property
+    def stretches(self) -> list[tuple[Any, Any, bool]]:
+        """The first step, the end and whether to mask, for each stretch that may have a step."""
+        both = (0, self.clean, False), (self.clean, self.steps, True)
+        return [(a, b, masked) for a, b, masked in both if not (isinstance(b, int) and a == b)]
+
+    def fold(self, visit: Callable[..., Carry], carry: Any) -> Carry:
         """Apply `visit(step, carry, masked)` at each step."""
-        carry = jax.lax.fori_loop(0, self.clean, lambda step, c: visit(step, c, False), carry)
-        return jax.lax.fori_loop(
-            self.clean, self.steps, lambda step, c: visit(step, c, True), carry
-        )
+        for start, stop, masked in self.stretches:
+            body = partial(visit, masked=masked)
+            carry = jax.lax.fori_loop(jnp.int32(start), jnp.int32(stop), body, carry)
+        return carry
 
 
 class Route(NamedTuple):

@@ -137,6 +137,7 @@ def network_and_data(loss):
     return network, normal(8, 4), y
 
 
+A100 = "NVIDIA A100-SXM4-80GB"
 H100, MI300X = "NVIDIA H100 80GB HBM3", "gfx942"
 
 
@@ -150,7 +151,6 @@ def pretend(kind):
 def skip_unless_it_can_run(implementation, backend):
     """Judged by jax's version and the device alone, so that a kernel that is broken fails."""
     version, kind = jax.__version_info__, jax.devices()[0].device_kind
-    hopper = backend == "cuda" and jax.devices()[0].compute_capability.startswith("9.")
     needs = {
         "pallas_interpret": ("jax 0.10", version >= (0, 10)),
         "mosaic_interpret": ("jax 0.12", version >= (0, 12)),
@@ -158,7 +158,7 @@ def skip_unless_it_can_run(implementation, backend):
             "a GPU, and jax 0.10 to 0.12.1",
             backend in ("cuda", "rocm") and (0, 10) <= version < (0, 12, 2),
         ),
-        "mosaic": ("a Hopper GPU, and jax 0.11", hopper and version >= (0, 11)),
+        "mosaic": ("an NVIDIA GPU, and jax 0.11", backend == "cuda" and version >= (0, 11)),
         "cudnn": ("an NVIDIA GPU", backend == "cuda"),
     }
     what, met = needs.get(implementation, ("", True))

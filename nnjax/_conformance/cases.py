@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nnjax._conformance.check import Case
+from nnjax.ops import Neighbourhood2D, SoftCap, WindowWithSinks
 
 
 def attention_case(
@@ -47,15 +48,19 @@ def _alternating_300s(x: np.ndarray, *affine: np.ndarray) -> list[np.ndarray]:
     return [np.where(x > 0.5, -300, 300), *affine]  # their squares overflow float16
 
 
-def fan_in(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray) -> list[np.ndarray]:
+def fan_in(x: np.ndarray, kernel: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
     """Scale a dense layer's kernel so that its outputs lie where the GELU bends."""
-    return [x, 2 * kernel / len(kernel) ** 0.5, bias]
+    return [x, 2 * kernel / len(kernel) ** 0.5, *rest]
 
 
-def decode_case(label: str, capacity: int, heads: tuple[int, int], dim: int, *lengths: int) -> Case:
+def decode_case(
+    label: str, capacity: int, heads: tuple[int, int], dim: int, *lengths: int, **options: Any
+) -> Case:
     """With a row for each length."""
     q, k = (len(lengths), 1, heads[0], dim), (len(lengths), capacity, heads[1], dim)
-    return Case("decode_attention", label, [q, k, k], {"lengths": np.array(lengths, np.int32)})
+    return Case(
+        "decode_attention", label, [q, k, k], options | {"lengths": np.array(lengths, np.int32)}
+    )
 
 
 _ATTENTION = [
@@ -77,6 +82,27 @@ _ATTENTION = [
         segment_ids=(_integers(4, 1, 70) - 1, _integers(3, 1, 150) - 1),
         key_mask=_integers(5, 1, 150) > 0,
     ),
+    attention_case(
+        "lengths, window",
+        140,
+        140,
+        32,
+        batch=2,
+        causal=True,
+        window=50,
+        key_mask=_within(140, 140, 70),
+    ),
+    attention_case(
+        "sinks and a soft cap",
+        330,
+        330,
+        16,
+        causal=True,
+        scale=0.5,
+        mask_fn=WindowWithSinks(70),
+        score_fn=SoftCap(2),
+    ),
+    attention_case("neighbourhoods", 144, 144, 16, heads=(2, 1), mask_fn=Neighbourhood2D(12, 2)),
 ]
 
 CASES = [
@@ -84,6 +110,9 @@ CASES = [
     decode_case("ragged rows", 300, (4, 2), 64, 300, 129, 1, 0),
     decode_case("long, head 80", 2100, (3, 1), 80, 2100, 1025),
     decode_case("head 256", 70, (1, 1), 256, 69),
+    decode_case(
+        "window and soft cap", 320, (2, 2), 64, 320, 150, 9, window=70, score_fn=SoftCap(2)
+    ),
     Case("cross_entropy", "small", [(3, 5, 65)], {"labels": _integers(65, 3, 5)}),
     Case("cross_entropy", "large", [(3, 50257)], {"labels": np.array([0, 4096, 50256])}, _steep),
     Case(
@@ -100,9 +129,19 @@ CASES = [
     Case("layer_norm", "width 768", [(3, 5, 768), (768,), (768,)]),
     Case("layer_norm", "many rows", [(520, 1030), (1030,), (1030,)]),
     Case("layer_norm", "300s", [(3, 24), (24,), (24,)], {}, _alternating_300s),
+    Case("layer_norm", "residual", [(7, 100), (100,), (100,), (7, 100)], named=("residual",)),
     Case("rms_norm", "width 576", [(3, 5, 576), (576,)]),
     Case("rms_norm", "300s", [(3, 24), (24,)], {}, _alternating_300s),
+    Case("rms_norm", "residual", [(2, 4, 1280), (1280,), (2, 4, 1280)], named=("residual",)),
     Case("linear", "with a bias", [(3, 5, 96), (96, 80), (80,)]),
+    Case(
+        "linear",
+        "SwiGLU",
+        [(140, 200), (200, 70), (70,), (140, 70)],
+        {"activation": "silu"},
+        fan_in,
+        ("gate",),
+    ),
     Case("linear_gelu", "tanh", [(2, 70, 100), (100, 130), (130,)], {"approximate": True}, fan_in),
     Case("linear_gelu", "exact", [(5, 8), (8, 6), (6,)], {}, fan_in),
     Case("softmax", "padded", [(2, 3, 5, 65)], {"mask": _within(65, 30, 0)[:, None, None]}),

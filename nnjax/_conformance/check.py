@@ -26,6 +26,7 @@ class Case:
     shapes: Sequence[tuple[int, ...]]
     options: dict[str, Any] = field(default_factory=dict)
     adjust: Callable[..., Sequence[Any]] = lambda *inputs: inputs
+    named: tuple[str, ...] = ()  # the keywords under which the last inputs are given
 
     def __str__(self) -> str:
         return f"{self.op}: {self.label}"
@@ -33,7 +34,7 @@ class Case:
     @property
     def arrays(self) -> dict[str, Any]:
         """The options that are data, such as masks, which no compiler may take for constants."""
-        return {name: x for name, x in self.options.items() if not isinstance(x, int | str)}
+        return {name: x for name, x in self.options.items() if not (np.isscalar(x) or callable(x))}
 
     def inputs(self, dtype: str) -> list[np.ndarray]:
         """The same on every call."""
@@ -43,27 +44,34 @@ class Case:
 
     def forward(self, implementation: str, arrays: dict[str, Any], *inputs: Any) -> jax.Array:
         """The operation's result, or the first of them."""
-        y = getattr(ops, self.op)(*inputs, **self.options | arrays, implementation=implementation)
-        return y[0] if isinstance(y, tuple) else y
+        return self._results(implementation, arrays, *inputs)[0]
 
     def both_ways(
         self, implementation: str, arrays: dict[str, Any], dy: Any, *inputs: Any
     ) -> tuple[jax.Array, ...]:
-        """The result, and each input's gradient."""
-        y, pull_back = jax.vjp(partial(self.forward, implementation, arrays), *inputs)
-        return y, *pull_back(dy.astype(y.dtype))
+        """The results, and each input's gradient if `dy` is that of every result."""
+        ys, pull_back = jax.vjp(partial(self._results, implementation, arrays), *inputs)
+        return *ys, *pull_back([dy.astype(y.dtype) for y in ys])
+
+    def _results(self, implementation: str, arrays: dict[str, Any], *inputs: Any) -> list[Any]:
+        """Those that have a gradient."""
+        count = len(inputs) - len(self.named)
+        options = self.options | arrays | dict(zip(self.named, inputs[count:], strict=True))
+        ys = getattr(ops, self.op)(*inputs[:count], **options, implementation=implementation)
+        return [y for y in jax.tree.leaves(ys) if jnp.issubdtype(y.dtype, jnp.floating)]
 
 
 def error(case: Case, implementation: str, dtype: str = "float32") -> float:
     """The worst error of the result and the gradients, on the default device; NaN if one is."""
     inputs = case.inputs(dtype)
-    expected, backward = ORACLES[case.op](*(x.astype(float) for x in inputs), **case.options)
-    dy = np.random.default_rng(1).standard_normal(expected.shape).astype(jnp.dtype(dtype))
+    results, backward = ORACLES[case.op](*(x.astype(float) for x in inputs), **case.options)
+    expected = jax.tree.leaves(results)
+    dy = np.random.default_rng(1).standard_normal(expected[0].shape).astype(jnp.dtype(dtype))
     options = hasty_compilation() if "_interpret" in implementation else None
     program = jax.jit(partial(case.both_ways, implementation), compiler_options=options)
     with jax.default_matmul_precision("highest"):
         actual = program(case.arrays, dy, *inputs)
-    pairs = zip(jax.device_get(actual), (expected, *backward(dy.astype(float))), strict=True)
+    pairs = zip(jax.device_get(actual), (*expected, *backward(dy.astype(float))), strict=True)
     return float(np.max([_distance(ours.astype(float), exact) for ours, exact in pairs]))
 
 

@@ -1,6 +1,7 @@
 """Each operation from `nnjax.reference`, under the name and arguments that it has in `ops`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,16 @@ def _cross_entropy(logits: Array, labels: Any) -> Result:
     return np.reshape([loss for loss, _ in rows], labels.shape), backward
 
 
-def _decode_attention(q: Array, k: Array, v: Array, lengths: Any) -> Result:
-    return reference.attention(q, k, v, key_mask=np.arange(k.shape[1]) < lengths[:, None])
+def _attention(q: Array, k: Array, v: Array, score_fn: Any = None, **options: Any) -> Result:
+    """The one `score_fn` that the reference knows is a `SoftCap`."""
+    return reference.attention(q, k, v, cap=score_fn and score_fn.cap, **options)
+
+
+def _decode_attention(
+    q: Array, k: Array, v: Array, lengths: Any, window: float = np.inf, **options: Any
+) -> Result:
+    age = lengths[:, None] - 1 - np.arange(k.shape[1])
+    return _attention(q, k, v, key_mask=(age >= 0) & (age < window), **options)
 
 
 def _embed(table: Array, ids: Any) -> Result:
@@ -38,6 +47,29 @@ def _linear_gelu(x: Array, kernel: Array, bias: Array, approximate: bool = False
     return y, lambda dy: through_the_dense(*through_the_gelu(dy))
 
 
+def _linear(
+    x: Array, kernel: Array, bias: Array, gate: Any = None, activation: str = "identity"
+) -> Result:
+    z, through_the_dense = reference.dense(x, kernel, bias)
+    y, through_the_activation = getattr(reference, activation)(z)
+    if gate is None:
+        return y, lambda dy: through_the_dense(*through_the_activation(dy))
+    return y * gate, lambda dy: (*through_the_dense(*through_the_activation(dy * gate)), dy * y)
+
+
+def _norm(norm: Callable[..., Result], affine: int, x: Array, *rest: Array) -> Any:
+    """After `affine` vectors may come a residual."""
+    if len(rest) == affine:
+        return norm(x, *rest)
+    y, through_the_norm = norm(total := x + rest[-1], *rest[:-1])
+
+    def backward(dy: Array) -> tuple[Array, ...]:
+        dx, *daffine = through_the_norm(dy)
+        return dx + dy, *daffine, dx + dy
+
+    return (y, total), backward
+
+
 def _top_k(x: Array, k: int) -> Result:
     """The values. Their gradient lands on the chosen entries, and so checks the indices."""
     best = np.argsort(-x, axis=-1, kind="stable")[..., :k]
@@ -50,15 +82,15 @@ def _top_k(x: Array, k: int) -> Result:
 
 
 ORACLES: dict[str, Callable[..., Result]] = {
-    "attention": reference.attention,
+    "attention": _attention,
     "cross_entropy": _cross_entropy,
     "decode_attention": _decode_attention,
     "embed": _embed,
     "gelu": reference.gelu,
-    "layer_norm": reference.layer_norm,
-    "linear": reference.dense,
+    "layer_norm": partial(_norm, reference.layer_norm, 2),
+    "linear": _linear,
     "linear_gelu": _linear_gelu,
-    "rms_norm": reference.rms_norm,
+    "rms_norm": partial(_norm, reference.rms_norm, 1),
     "softmax": reference.softmax,
     "top_k": _top_k,
 }

@@ -73,7 +73,7 @@ class Block:
             dropout_keys = (None, None) if key is None else jax.random.split(key)
         caches = {} if cache is None else self._by_part(cache)
 
-        def through(name: str, h: jax.Array) -> jax.Array:
+        def through(name: str, h: jax.Array, **own: Any) -> Any:
             if (part := getattr(self, name)) is None:
                 return h
             y = parts.apply_part(
@@ -85,18 +85,29 @@ class Block:
                 key=None if key is None else _key_of(name, key),
                 cache=caches.get(name),
                 probe=probe,
-                **context,
+                **context | own,
             )
             if name in caches:
                 y, caches[name] = y
-            return parts.same_shape(y, h, name, part)
+            return y if own else parts.same_shape(y, h, name, part)
 
+        def add_and_norm(name: str, x: jax.Array, update: Any) -> tuple[jax.Array, jax.Array]:
+            """The norm's output and the new stream. A norm that declares `add_to` does both."""
+            if update is None:
+                return through(name, x), x
+            part = getattr(self, name)
+            if part is not None and name not in caches and parts.names(part.apply, "add_to"):
+                return through(name, update, add_to=x)
+            return add_and_norm(name, x + update, None)
+
+        update = None
         for branch, dropout_key in zip(_BRANCHES, dropout_keys, strict=True):
             if branch in self._parts:
-                h = through(f"{branch}_norm", x)
+                h, x = add_and_norm(f"{branch}_norm", x, update)
                 h = through(branch, h)
                 h = through(f"{branch}_out_norm", h)
-                x += ops.dropout(probe(f"{branch}/update", h), self.dropout, dropout_key)
+                update = ops.dropout(probe(f"{branch}/update", h), self.dropout, dropout_key)
+        x = x if update is None else x + update
         return x if cache is None else (x, self._joined(caches))
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> Tree:

@@ -1,7 +1,7 @@
 """Normalisation layers."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -38,13 +38,17 @@ class LayerNorm:
         bias = {"bias": jnp.zeros(self.width)} if self.bias else {}
         return {"scale": jnp.ones(self.width)} | bias
 
-    def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+    def apply(
+        self, params: Params, x: jax.Array, *, key: jax.Array | None = None, add_to: Any = None
+    ) -> Any:
+        """With `add_to`, the pair of the norm of `x + add_to` and that sum."""
         scale, bias = check_width(params["scale"], x), params.get("bias")
         return ops.layer_norm(
             x,
             scale,
             bias,
             epsilon=self.epsilon,
+            residual=add_to,
             implementation=inherit(self.implementation),
         )
 
@@ -62,10 +66,14 @@ class RMSNorm:
     def init(self, key: jax.Array) -> Params:
         return {"scale": jnp.ones(self.width)}
 
-    def apply(self, params: Params, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+    def apply(
+        self, params: Params, x: jax.Array, *, key: jax.Array | None = None, add_to: Any = None
+    ) -> Any:
+        """With `add_to`, the pair of the norm of `x + add_to` and that sum."""
         return ops.rms_norm(
             x,
             check_width(params["scale"], x),
             epsilon=self.epsilon,
+            residual=add_to,
             implementation=inherit(self.implementation),
         )

@@ -292,6 +292,6 @@ ATTENTION = Operation(
         "cudnn": Candidate(
             _cudnn, _cudnn_obstacle, needs_gpu=True, trusted=True, reverse_only=True
         ),
-        **kernels("attention", _kernel, backends=("mosaic", "triton"), widest=256),
+        **kernels("attention", _kernel, widest=256),
     }
 )

@@ -54,4 +54,6 @@ def _kernel(run: Callable[..., jax.Array], table: jax.Array, ids: jax.Array) -> 
     return run(ids.ravel(), table.reshape(len(table), -1)).reshape(*ids.shape, *table.shape[1:])
 
 
-EMBED = Operation({"plain": Candidate(_plain), "xla": Candidate(_xla), **kernels("embed", _kernel)})
+EMBED = Operation(
+    {"plain": Candidate(_plain), "xla": Candidate(_xla), **kernels("triton.embed", _kernel)}
+)

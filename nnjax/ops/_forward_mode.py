@@ -15,19 +15,19 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-ArrayFunction = Callable[..., jax.Array]
+ArrayFunction = Callable[..., Any]
 
 
 def with_forward_mode(fast: ArrayFunction, twin: ArrayFunction) -> ArrayFunction:
-    """`fast`, with the tangents of `twin`. Both map the same pytrees to one array."""
+    """`fast`, with the tangents of `twin`. Both map the same pytrees to an array, or to a tuple."""
 
-    def call(*arguments: Any) -> jax.Array:
+    def call(*arguments: Any) -> Any:
         # Host values stay constants, so that a kernel can still plan with them while it is traced.
         leaves, structure = jax.tree.flatten(arguments)
         places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
         constants = _replaced(leaves, places, [None] * len(places))
 
-        def flat(function: ArrayFunction, *arrays: jax.Array) -> jax.Array:
+        def flat(function: ArrayFunction, *arrays: jax.Array) -> Any:
             return function(*jax.tree.unflatten(structure, _replaced(constants, places, arrays)))
 
         both = jax.custom_jvp(lambda *arrays: flat(fast, *arrays))
@@ -39,51 +39,51 @@ def with_forward_mode(fast: ArrayFunction, twin: ArrayFunction) -> ArrayFunction
 
 def _jvp(
     fast: ArrayFunction, twin: ArrayFunction, primals: Sequence[Any], tangents: Sequence[Any]
-) -> tuple[jax.Array, Any]:
+) -> tuple[Any, Any]:
     moving = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
     def of_moving(function: ArrayFunction, primals: Sequence[Any]) -> ArrayFunction:
         return lambda *values: function(*_replaced(primals, moving, values))
 
     y, pull_back = jax.vjp(of_moving(fast, primals), *(primals[n] for n in moving))
-    if not moving or not jnp.issubdtype(y.dtype, jnp.inexact):
-        return y, SymbolicZero(_type_of(y).to_tangent_aval())
+    results, shape = jax.tree.flatten(y)
+    types = tuple(result.aval for result in results)
+    if not moving or not all(jnp.issubdtype(each.dtype, jnp.inexact) for each in types):
+        return y, jax.tree.map(lambda x: SymbolicZero(x.aval.to_tangent_aval()), y)
     saved, structure = jax.tree.flatten((list(primals), pull_back))
-    dtype = y.dtype
 
-    def forwards(saved: Sequence[Any], tangents: Sequence[Any]) -> jax.Array:
+    def forwards(saved: Sequence[Any], tangents: Sequence[Any]) -> list[jax.Array]:
         primals, _ = jax.tree.unflatten(structure, saved)
         _, dy = jax.jvp(of_moving(twin, primals), [primals[n] for n in moving], list(tangents))
-        return dy.astype(dtype)
+        return [x.astype(each.dtype) for x, each in zip(jax.tree.leaves(dy), types, strict=True)]
 
-    def backwards(saved: Sequence[Any], dy: jax.Array) -> list[jax.Array]:
+    def backwards(saved: Sequence[Any], dy: Sequence[jax.Array]) -> list[jax.Array]:
         _, pull_back = jax.tree.unflatten(structure, saved)
-        return list(pull_back(dy))
+        return list(pull_back(jax.tree.unflatten(shape, dy)))
 
     directions = {"forwards": forwards, "backwards": backwards}
     operands = *saved, *(tangents[n] for n in moving)
-    return y, _derivative.bind(*operands, saved=len(saved), result=_type_of(y), **directions)
+    dy = _derivative.bind(*operands, saved=len(saved), results=types, **directions)
+    return y, jax.tree.unflatten(shape, dy)
 
 
 def _replaced(values: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
     return list((dict(enumerate(values)) | dict(zip(places, new, strict=True))).values())
 
 
-def _type_of(x: jax.Array) -> Any:
-    return x.aval
-
-
 # Its first `saved` operands are fixed, and it is linear in the rest.
 _derivative = Primitive("derivative")
+_derivative.multiple_results = True
 
 
-def _run(*operands: Any, saved: int, forwards: ArrayFunction, **_: Any) -> jax.Array:
+def _run(*operands: Any, saved: int, forwards: ArrayFunction, **_: Any) -> list[jax.Array]:
     return forwards(operands[:saved], operands[saved:])
 
 
 def _transpose(dy: Any, *operands: Any, saved: int, backwards: Any, **_: Any) -> list[Any]:
-    if isinstance(dy, ad.Zero):
+    if all(isinstance(each, ad.Zero) for each in dy):
         return [None] * len(operands)
+    dy = list(map(ad.instantiate_zeros, dy))
     pairs = zip(operands[saved:], backwards(operands[:saved], dy), strict=True)
     return [None] * saved + [dx if ad.is_undefined_primal(x) else None for x, dx in pairs]
 
@@ -94,7 +94,7 @@ def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], **rules: Any
 
 def _batch(
     operands: Sequence[Any], axes: Sequence[Any], *, saved: int, **rules: Any
-) -> tuple[jax.Array, int]:
+) -> tuple[list[jax.Array], list[int]]:
     pairs = list(zip(operands, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     tangents = [batching.bdim_at_front(x, axis, size) for x, axis in pairs[saved:]]
@@ -103,14 +103,15 @@ def _batch(
         for direction in ("forwards", "backwards")
     )
     fixed = tuple(operands[:saved])
-    (result,) = jax.make_jaxpr(forwards)(fixed, tangents).out_avals
+    results = tuple(jax.make_jaxpr(forwards)(fixed, tangents).out_avals)
     directions = {"forwards": forwards, "backwards": backwards}
-    return _derivative.bind(*fixed, *tangents, saved=saved, result=result, **directions), 0
+    dy = _derivative.bind(*fixed, *tangents, saved=saved, results=results, **directions)
+    return dy, [0] * len(dy)
 
 
 _derivative.def_impl(_run)
-_derivative.def_abstract_eval(lambda *operands, result, **_: result)
-mlir.register_lowering(_derivative, mlir.lower_fun(_run, multiple_results=False))
+_derivative.def_abstract_eval(lambda *operands, results, **_: results)
+mlir.register_lowering(_derivative, mlir.lower_fun(_run, multiple_results=True))
 ad.primitive_transposes[_derivative] = _transpose
 ad.primitive_jvps[_derivative] = _differentiate
 batching.primitive_batchers[_derivative] = _batch

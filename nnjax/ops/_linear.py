@@ -1,5 +1,7 @@
 """The affine map."""
 
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -9,10 +11,12 @@ import jax.numpy as jnp
 from nnjax._checks import check_choice
 from nnjax.errors import InputError
 from nnjax.native.library import library
+from nnjax.ops import _fused_linear
 from nnjax.ops._forward_mode import with_forward_mode
 from nnjax.ops.activation import ELEMENTWISE
-from nnjax.ops.choice import Candidate, Operation, Requested
+from nnjax.ops.choice import Candidate, Operation, Requested, parse
 from nnjax.ops.common import is_float32
+from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
 from nnjax.ops.packed import Packed
 from nnjax.ops.precision import PRECISIONS, factor_dtype, result_dtype
@@ -38,7 +42,8 @@ def linear(
     result has the dtype of an `x` that is already in that precision, and else the inputs'.
 
     A weight that a model reads only through this function can be adapted by LoRA, and is packed
-    by a session.
+    by a session. A model that asks for GPU kernels gets one here only where there is an activation
+    or a gate to fuse.
 
     >>> linear(jnp.ones((5, 2)), jnp.ones((2, 3))).shape
     (5, 3)
@@ -50,6 +55,11 @@ def linear(
             f"A linear map from {kernel.shape[0]} features to {kernel.shape[1]} needs x "
             f"[..., {kernel.shape[0]}]; got {list(jnp.shape(x))}. Check the layer's inputs."
         )
+    bare = activation == "identity" and gate is None
+    request = parse(implementation)
+    is_kernel = request.name in LINEAR.names and request.name not in ("plain", "xla")
+    if request.inherited and is_kernel and (bare or isinstance(kernel, Adapted)):
+        implementation = "auto"
     if isinstance(kernel, Adapted):
         factor = partial(linear, precision=precision, implementation=implementation)
         bias = factor(factor(x, kernel.a), kernel.b, bias)
@@ -58,13 +68,11 @@ def linear(
         return native_linear(x, kernel, bias, activation, gate)
 
     matrix = as_array(kernel)
-    dtype = result_dtype(x, precision, matrix)
-    operands = jnp.asarray(x, dtype), jnp.asarray(matrix, dtype)
-    y = LINEAR(Work("linear"), implementation, *operands, factors=factor_dtype(precision, dtype))
-    if bias is not None:  # broadcast before it is rounded, so that its gradient is summed wide
-        y += jnp.broadcast_to(bias, y.shape).astype(result_dtype(y, precision, bias))
-    y = ELEMENTWISE[activation](y)
-    return y if gate is None else y * gate
+    factors = factor_dtype(precision, result_dtype(x, precision, matrix))
+    variant = activation if gate is None else f"{activation}, gated"
+    work = Work("linear", factors.name, jnp.shape(x)[-1], math.prod(jnp.shape(x)[:-1]), variant)
+    options = {"activation": activation, "precision": precision}
+    return LINEAR(work, implementation, x, matrix, bias, gate, **options)
 
 
 def is_native(kernel: Weight) -> TypeGuard[Packed]:
@@ -84,6 +92,23 @@ def native_linear(x: jax.Array, kernel: Packed, bias: Any, activation: str, gate
     return library().linear(
         *arrays, outputs=kernel.outputs, activation=activation, tiles=kernel.threads
     )
+
+
+def _unfused(
+    product: Callable[..., jax.Array],
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: Any,
+    gate: Any,
+    activation: str,
+    precision: str,
+) -> jax.Array:
+    dtype = result_dtype(x, precision, kernel)
+    y = product(jnp.asarray(x, dtype), jnp.asarray(kernel, dtype), factor_dtype(precision, dtype))
+    if bias is not None:  # broadcast before it is rounded, so that its gradient is summed wide
+        y += jnp.broadcast_to(bias, y.shape).astype(result_dtype(y, precision, bias))
+    y = ELEMENTWISE[activation](y)
+    return y if gate is None else y * gate
 
 
 def _plain(x: jax.Array, kernel: jax.Array, factors: Any) -> jax.Array:
@@ -141,4 +166,10 @@ def _cpu_barrier(x: jax.Array) -> jax.Array:
 _cpu_barrier.defjvps(lambda dx, _, x: dx)  # jax 0.5 has no derivative for the barrier
 
 
-LINEAR = Operation({"plain": Candidate(_plain), "xla": Candidate(_xla)})
+LINEAR = Operation(
+    {
+        "plain": Candidate(partial(_unfused, _plain)),
+        "xla": Candidate(partial(_unfused, _xla)),
+        **kernels("linear", _fused_linear.fused, obstacle=_fused_linear.obstacle),
+    }
+)

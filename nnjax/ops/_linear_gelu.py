@@ -10,12 +10,13 @@ import jax.numpy as jnp
 
 from nnjax._checks import check_choice
 from nnjax.errors import InputError
+from nnjax.ops._fused_linear import fused
 from nnjax.ops._gelu import gelu
 from nnjax.ops._linear import is_native, linear, native_linear
 from nnjax.ops.choice import Candidate, Operation, Requested
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
-from nnjax.ops.precision import PRECISIONS, factor_dtype, result_dtype
+from nnjax.ops.precision import PRECISIONS, factor_dtype
 from nnjax.ops.weights import Adapted, Weight, as_array
 
 
@@ -58,26 +59,15 @@ def _unfused(
     return gelu(z, approximate=approximate, implementation=implementation)
 
 
-def _kernel(
-    run: Callable[..., jax.Array],
-    x: jax.Array,
-    kernel: jax.Array,
-    bias: Any,
-    approximate: bool,
-    precision: str,
-) -> jax.Array:
-    dtype = result_dtype(x, precision, kernel, *([] if bias is None else [bias]))
-    factors = factor_dtype(precision, jnp.result_type(x, kernel))
-    rows = jnp.asarray(x.reshape(-1, x.shape[-1]), dtype)
-    shift = jnp.zeros(kernel.shape[1]) if bias is None else bias
-    y = run(rows, jnp.asarray(kernel, dtype), shift, approximate, factors)
-    return y.reshape(*x.shape[:-1], -1)
+def _kernel(run: Callable[..., jax.Array], *arrays: Any, approximate: bool, precision: str) -> Any:
+    activation = "gelu_tanh" if approximate else "gelu"
+    return fused(run, *arrays, activation=activation, precision=precision)
 
 
 LINEAR_GELU = Operation(
     {
         "plain": Candidate(partial(_unfused, "plain")),
         "xla": Candidate(partial(_unfused, "xla")),
-        **kernels("linear_gelu", _kernel),
+        **kernels("linear", _kernel),
     }
 )

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from nnjax.errors import InputError
 from nnjax.native.library import library
 from nnjax.ops.choice import Candidate, Native, Operation, Requested
 from nnjax.ops.common import by_rows, is_float32, widen
 from nnjax.ops.gpu_kernels import kernels
+from nnjax.ops.kernel_timings import Work
 
 
 def layer_norm(
@@ -19,15 +21,18 @@ def layer_norm(
     bias: jax.Array | None = None,
     *,
     epsilon: float = 1e-5,
+    residual: jax.Array | None = None,
     implementation: Requested = "auto",
-) -> jax.Array:
+) -> Any:
     """Give each vector mean 0 and variance 1, then scale and shift it.
+
+    With a `residual` in the shape of `x`, it normalizes their sum, and returns `(result, sum)`.
 
     >>> layer_norm(jnp.array([1.0, 3.0]), epsilon=0.0).tolist()
     [-1.0, 1.0]
     """
-    work = by_rows("layer_norm", x)
-    return NORM(work, implementation, x, scale, bias, epsilon=epsilon, center=True)
+    work = _work("layer_norm", x, residual)
+    return NORM(work, implementation, x, residual, scale, bias, epsilon=epsilon, center=True)
 
 
 def rms_norm(
@@ -35,15 +40,36 @@ def rms_norm(
     scale: jax.Array | None = None,
     *,
     epsilon: float = 1e-5,
+    residual: jax.Array | None = None,
     implementation: Requested = "auto",
-) -> jax.Array:
-    """Give each vector a root mean square of 1, then scale it.
+) -> Any:
+    """Give each vector a root mean square of 1, then scale it. `residual` is as in `layer_norm`.
 
     >>> rms_norm(jnp.array([2.0, -2.0]), epsilon=0.0).tolist()
     [1.0, -1.0]
     """
-    work = by_rows("rms_norm", x)
-    return NORM(work, implementation, x, scale, None, epsilon=epsilon, center=False)
+    work = _work("rms_norm", x, residual)
+    return NORM(work, implementation, x, residual, scale, None, epsilon=epsilon, center=False)
+
+
+def _work(op: str, x: jax.Array, residual: jax.Array | None) -> Work:
+    if residual is None:
+        return by_rows(op, x)
+    if jnp.shape(residual) != x.shape:
+        raise InputError(
+            f"{op} needs a residual in the shape of x, {list(x.shape)}; "
+            f"got {list(jnp.shape(residual))}."
+        )
+    return by_rows(op, jax.ShapeDtypeStruct(x.shape, jnp.result_type(x, residual)), "residual")
+
+
+def _after_adding(
+    norm: Callable[..., jax.Array], x: jax.Array, residual: Any, *affine: Any, **options: Any
+) -> Any:
+    if residual is None:
+        return norm(x, *affine, **options)
+    total = x + residual
+    return norm(total, *affine, **options), total
 
 
 def _scaled(
@@ -59,17 +85,17 @@ def _scaled(
     return (y if bias is None else y + bias).astype(x.dtype)
 
 
-def _kernel(
-    run: Callable[..., jax.Array], x: jax.Array, scale: Any, bias: Any, epsilon: float, center: bool
-) -> jax.Array:
-    width = x.shape[-1]
-    affine = (1.0 if scale is None else scale), (0.0 if bias is None else bias)
-    vectors = (jnp.broadcast_to(part, (width,)) for part in affine)
-    return run(x.reshape(-1, width), *vectors, epsilon, center).reshape(x.shape)
+def _kernel(run: Callable[..., Any], x: jax.Array, *rest: Any, epsilon: float, center: bool) -> Any:
+    (residual, scale, bias), width = rest, x.shape[-1]
+    terms = jax.tree.map(lambda term: term.reshape(-1, width), (x, residual))
+    affine = 1.0 if scale is None else scale, bias
+    vectors = (None if part is None else jnp.broadcast_to(part, (width,)) for part in affine)
+    results = tuple(y.reshape(x.shape) for y in run(*terms, *vectors, epsilon, center))
+    return results[0] if residual is None else results
 
 
-def _kernel_obstacle(x: jax.Array, scale: Any, bias: Any, **_: Any) -> str | None:
-    shared = all(part is None or jnp.ndim(part) <= 1 for part in (scale, bias))
+def _kernel_obstacle(x: jax.Array, residual: Any, *affine: Any, **_: Any) -> str | None:
+    shared = all(part is None or jnp.ndim(part) <= 1 for part in affine)
     return None if shared else "it takes one scale and one bias for all rows"
 
 
@@ -81,6 +107,10 @@ def _native(
     if x.dtype != jnp.float32 or not all(is_float32(part, x.shape[-1:]) for part in vectors):
         return _scaled(_xla, x, scale, bias, epsilon, center)
     return library().norm(x, scale, bias, epsilon=epsilon, center=center, tiles=threads)
+
+
+def _native_after_adding(threads: int, *arrays: Any, **options: Any) -> Any:
+    return _after_adding(partial(_native, threads), *arrays, **options)
 
 
 def _mean(x: jax.Array) -> jax.Array:
@@ -113,9 +143,9 @@ def _xla_jvp(
 
 NORM = Operation(
     {
-        "plain": Candidate(partial(_scaled, _plain)),
-        "xla": Candidate(partial(_scaled, _xla)),
-        "native": Native(_native),
+        "plain": Candidate(partial(_after_adding, partial(_scaled, _plain))),
+        "xla": Candidate(partial(_after_adding, partial(_scaled, _xla))),
+        "native": Native(_native_after_adding),
         **kernels("norm", _kernel, widest=32_768, obstacle=_kernel_obstacle),
     }
 )

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from nnjax.ops.choice import Candidate, Operation, Requested
 from nnjax.ops.common import by_rows, widen
-from nnjax.ops.gpu_kernels import kernels
 
 
 def softmax(
@@ -27,16 +26,6 @@ def softmax(
 def _masked(function: Callable[..., jax.Array], x: jax.Array, mask: jax.Array | None) -> jax.Array:
     scores = widen(x) if mask is None else jnp.where(mask, widen(x), -jnp.inf)
     return function(scores).astype(x.dtype)
-
-
-def _kernel(run: Callable[..., jax.Array], x: jax.Array, mask: jax.Array | None) -> jax.Array:
-    if mask is None:
-        return run(x.reshape(-1, x.shape[-1]), None).reshape(x.shape)
-    mask = jnp.asarray(mask, bool)
-    shape = jnp.broadcast_shapes(x.shape, mask.shape)
-    rank = max(len(shape), 2)
-    x, mask = jnp.array(jnp.broadcast_to(x, shape), ndmin=rank), jnp.array(mask, ndmin=rank)
-    return run(x, jnp.broadcast_to(mask, (*mask.shape[:-1], shape[-1]))).reshape(shape)
 
 
 def _plain(x: jax.Array) -> jax.Array:
@@ -62,6 +51,5 @@ SOFTMAX = Operation(
     {
         "plain": Candidate(partial(_masked, _plain)),
         "xla": Candidate(partial(_masked, _xla)),
-        **kernels("softmax", _kernel),
     }
 )

@@ -52,6 +52,6 @@ TOP_K = Operation(
     {
         "plain": Candidate(_plain),
         "xla": Candidate(_xla),
-        **kernels("top_k", _kernel, obstacle=_too_many),
+        **kernels("triton.top_k", _kernel, obstacle=_too_many),
     }
 )

@@ -84,6 +84,11 @@ class Candidate:
     reverse_only: bool = False  # its derivative is a `custom_vjp`
     family: str = ""  # a name that stands for the first candidate of the family that can run
 
+    @property
+    def retired(self) -> bool:
+        """Whether this jax has dropped its backend."""
+        return False
+
     def unavailable(self, work: Work, target: Target) -> str | None:
         """Why no call of this kind could run here."""
         return None
@@ -182,7 +187,9 @@ class Operation:
 
     def _understood(self, work: Work, requested: Requested) -> Implementation:
         request = parse(requested)
-        if request.inherited and request.name not in (*self.names, *self.table):
+        family = [each for each in self.table.values() if each.family == request.name]
+        gone = family and all(each.retired for each in family)
+        if request.inherited and (gone or request.name not in (*self.names, *self.table)):
             return Implementation("auto")
         candidate = self.table.get(request.name)
         known = request.inherited or request.name in self.names
@@ -220,11 +227,16 @@ class Operation:
                 usable = timed.name in allowed and not obstacle(timed.name)
                 if usable and timed.tiling in self.table[timed.name].tilings(work):
                     return timed, f"timed fastest on {target.kind}"
+        reasons = {}
         for name in preferred:
-            if not (reason := obstacle(name)):
+            if reason := obstacle(name):
+                reasons[name] = reason
+            else:
                 tiling = request.tiling or self.table[name].tilings(work)[0]
                 why = "named" if name == request.name else f"untimed on {target.kind}"
                 return replace(request, name=name, tiling=tiling), why
+        if len(set(reasons.values())) > 1:
+            reason = "; ".join(f"as {name}, {why}" for name, why in reasons.items())
         simulated = self.table[preferred[-1]].family and not target.is_gpu
         remedy = ", or pallas_interpret to simulate a kernel" if simulated else ""
         raise BackendError(f"{work.op} cannot run as {request.name!r}: {reason}. Use auto{remedy}.")

@@ -11,7 +11,7 @@ from nnjax.errors import InputError
 from nnjax.ops.kernel_timings import Work
 
 
-def by_rows(op: str, x: jax.Array, variant: str = "") -> Work:
+def by_rows(op: str, x: Any, variant: str = "") -> Work:
     """The work of an operation on each vector along the last axis of `x`."""
     return Work(op, jnp.result_type(x).name, x.shape[-1], math.prod(x.shape[:-1]), variant)
 

@@ -20,11 +20,13 @@ from pallas_kernels.target import Target
 
 # For each backend, and whether it is interpreted: the implementation's name, and its oldest jax.
 _NAMES = {
-    ("triton", False): ("triton", 10),
-    ("triton", True): ("pallas_interpret", 10),
     ("mosaic", False): ("mosaic", 11),
     ("mosaic", True): ("mosaic_interpret", 12),
+    ("triton", False): ("triton", 10),
+    ("triton", True): ("pallas_interpret", 10),
 }
+_MULTIPLYING = ("attention", "decode_attention", "linear")  # Mosaic has no float32 products
+_MOSAICS_WIDEST = {"norm": 8192}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,35 +35,43 @@ class Kernel(Candidate):
 
     backend: str
     interpreted: bool
-    module: str  # in `pallas_kernels`, where it has a function of the same name
+    module: str  # in `pallas_kernels`; it has a function of the same name, as has `tilings`
     widest: float  # the greatest `Work.width` that it takes
+
+    @property
+    def retired(self) -> bool:
+        removed = self.backend == "triton" and jax.__version_info__ >= (0, 12, 2)
+        return removed and not self.interpreted
 
     def unavailable(self, work: Work, target: Target) -> str | None:
         name, oldest = _NAMES[self.backend, self.interpreted]
-        dtypes = ("bfloat16", "float16", *(("float32",) if self.backend == "triton" else ()))
+        is_mosaic = self.backend == "mosaic"
+        halves_only = is_mosaic and self.module in _MULTIPLYING
+        dtypes = ("bfloat16", "float16", *(() if halves_only else ("float32",)))
+        widest = _MOSAICS_WIDEST.get(self.module, self.widest) if is_mosaic else self.widest
         if jax.__version_info__ < (0, oldest):
             return f"it needs jax 0.{oldest} or newer, and this is {jax.__version__}"
         if not self.interpreted and not target.is_gpu:
             return f"it needs an NVIDIA or AMD GPU, and the device is {target.kind}"
         if not self.interpreted and target.is_before_ampere:
             return f"it needs an Ampere GPU or a later one, and the device is {target.kind}"
-        if name == "triton" and jax.__version_info__ >= (0, 12, 2):
+        if self.retired:
             return f"jax {jax.__version__} has no Triton backend; install 'jax<0.12.2' for it"
-        if name == "mosaic" and not target.is_hopper:
-            return f"it needs a Hopper GPU (H100, H200), and the device is {target.kind}"
+        if name == "mosaic" and target.platform != "cuda":
+            return f"it needs an NVIDIA GPU, and the device is {target.kind}"
         if work.dtype not in dtypes:
             return f"it takes {' or '.join(dtypes)}, not {work.dtype}"
-        if work.width > self.widest:
-            return f"it takes up to {self.widest:,} features, not {work.width:,}"
+        if work.width > widest:
+            return f"it takes up to {widest:,} features, not {work.width:,}"
         try:
-            self._import()
+            self._import(f"{self.backend}.program")
         except (ImportError, AttributeError) as error:
             return f"jax {jax.__version__} lacks what it needs ({error})"
         return None
 
     def refusal(self, *arrays: Any, **options: Any) -> str | None:
         if isinstance(scoring := arrays[-1], Scoring):
-            return untraceable(scoring, self._import().PRIMITIVES)
+            return untraceable(scoring, self._import(f"{self.backend}.program").PRIMITIVES)
         return super().refusal(*arrays, **options)
 
     def tilings(self, work: Work) -> list[str]:
@@ -71,28 +81,36 @@ class Kernel(Candidate):
         if chosen.tiling not in (offered := self._tiles(work)):
             names = ", ".join(f"{chosen.name}:{tiling}" for tiling in offered)
             raise BackendError(f"{work.op} has no tiling {str(chosen)!r}. Use {names}.")
-        launch = Launch(offered[chosen.tiling], interpret=self.interpreted)
-        kernel = partial(getattr(self._import(), self.module), launch=launch)
+        tiles = offered[chosen.tiling]
+        program = self._import(f"{self.backend}.program").program_for(tiles)
+        launch = Launch(tiles, program, interpret=self.interpreted)
+        kernel = partial(getattr(self._import(self.module), self._function), launch=launch)
         return partial(self.run, partial(on_any_mesh, kernel))
 
-    def _tiles(self, work: Work) -> dict[str, Tiles]:
-        return {str(tiles): tiles for tiles in self._import().tilings(work.width, work.dtype)}
+    @property
+    def _function(self) -> str:
+        return self.module.rpartition(".")[2]
 
-    def _import(self) -> Any:
-        return importlib.import_module(f"pallas_kernels.{self.backend}.{self.module}")
+    def _tiles(self, work: Work) -> dict[str, Tiles]:
+        tilings = getattr(self._import(f"{self.backend}.tilings"), self._function)
+        return {str(tiles): tiles for tiles in tilings(work.width, work.dtype)}
+
+    @staticmethod
+    def _import(module: str) -> Any:
+        return importlib.import_module(f"pallas_kernels.{module}")
 
 
 def kernels(
     module: str,
     fit: Callable[..., Any],
     *,
-    backends: tuple[str, ...] = ("triton",),
     widest: float = math.inf,
     obstacle: Callable[..., str | None] = Candidate.obstacle,
 ) -> dict[str, Kernel]:
-    """The rows for one kernel: compiled and interpreted, on each of its backends."""
+    """The rows for one kernel: compiled and interpreted, on each backend unless it lies in one."""
+    only, _, _ = module.rpartition(".")
     return {
-        _NAMES[backend, interpreted][0]: Kernel(
+        name: Kernel(
             fit,
             obstacle,
             needs_gpu=not interpreted,
@@ -103,6 +121,6 @@ def kernels(
             module=module,
             widest=widest,
         )
-        for backend in backends
-        for interpreted in (False, True)
+        for (backend, interpreted), (name, _) in _NAMES.items()
+        if only in ("", backend)
     }

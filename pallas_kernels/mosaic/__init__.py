@@ -1,1 +1,1 @@
-"""Attention for Pallas's Mosaic GPU backend, on Hopper's tensor cores and copy engine."""
+"""Pallas's Mosaic GPU backend, for every NVIDIA GPU from Ampere on."""

@@ -9,23 +9,20 @@ jax 0.12.2 removed the backend. There the kernels can only be interpreted, throu
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import Launch
+from pallas_kernels.program import Ref
 from pallas_kernels.target import current_target
 
 try:
     from jax.experimental.pallas import triton
 except ImportError:
     from pallas_kernels.triton import _stand_in as triton  # type: ignore[no-redef]
-
-Ref = Any
-Carry = TypeVar("Carry")
-SMALLEST_FACTOR = 16  # each side of a matrix product
 
 
 def call(
@@ -44,27 +41,15 @@ def call(
     )
 
 
-def tile(index: jax.Array | int, size: int) -> pl.Slice:
-    """One of an axis's consecutive tiles. It must start inside the axis, and may overhang."""
-    return pl.Slice(jnp.int32(index) * size, size)  # Pallas lets only a traced slice overhang
-
-
-def loop(count: Any, body: Callable[[Any, Any], Carry], carry: Any) -> Carry:
-    """`carry = body(step, carry)` for `count` steps. A single step needs no loop."""
-    if isinstance(count, int) and count == 1:
-        return body(0, carry)
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
-
-
 def positions(span: pl.Slice) -> jax.Array:
     """The indices in a tile."""
     return span.start + jnp.arange(span.size, dtype=jnp.int32)
 
 
-def load(ref: Ref, *index: Any, fill: float = 0, where: jax.Array | None = None) -> jax.Array:
-    """`ref[index]`, for integers and tiles, with `fill` past the edges and outside `where`."""
-    mask = _inside(ref, index, where)
-    other = None if mask is None else jnp.asarray(fill, ref.dtype)
+def load(ref: Ref, *index: Any) -> jax.Array:
+    """`ref[index]`, for integers and tiles, with zeros past the edges."""
+    mask = _inside(ref, index)
+    other = None if mask is None else jnp.zeros((), ref.dtype)
     return triton.load(ref.at[index], mask=mask, other=other)
 
 
@@ -88,26 +73,21 @@ def store(ref: Ref, *index: Any, value: jax.Array) -> None:
     triton.store(ref.at[index], value.astype(ref.dtype), mask=_inside(ref, index))
 
 
-def dot(
-    a: jax.Array, b: jax.Array, contract: tuple[int, int] = (1, 0), exact: bool = False
-) -> jax.Array:
-    """The float32 product of two matrices along the given axes, with `a` rounded to `b`'s dtype.
+def dot(a: jax.Array, b: jax.Array, exact: bool = False) -> jax.Array:
+    """The float32 product of two matrices, with `a` rounded to `b`'s dtype.
 
     Unless `exact`, float32 factors follow `jax.default_matmul_precision`, as they do in XLA.
     """
     a = a.astype(b.dtype)
     if not current_target().is_gpu:  # XLA's CPU backend lacks some products of 16-bit factors
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-    axes = ((contract[0],), (contract[1],)), ((), ())
-    return jax.lax.dot_general(
-        a, b, axes, "highest" if exact else None, preferred_element_type=jnp.float32
-    )
+    return jnp.dot(a, b, precision="highest" if exact else None, preferred_element_type=jnp.float32)
 
 
-def _inside(ref: Ref, index: tuple[Any, ...], where: jax.Array | None = None) -> jax.Array | None:
+def _inside(ref: Ref, index: tuple[Any, ...]) -> jax.Array | None:
     spans = [pair for pair in zip(index, ref.shape, strict=True) if isinstance(pair[0], pl.Slice)]
     shape = tuple(span.size for span, _ in spans)
-    masks = [] if where is None else [jnp.broadcast_to(where, shape)]
+    masks = []
     for axis, (span, extent) in enumerate(spans):
         if extent % span.size:
             masks.append(jax.lax.broadcast_in_dim(positions(span) < extent, shape, [axis]))

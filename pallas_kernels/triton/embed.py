@@ -6,32 +6,17 @@ therefore turns the other rows of its tile into NaN.
 """
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import Launch, Tiles
+from pallas_kernels.program import Ref, loop, tile
 from pallas_kernels.spmd import BATCH, SHARED, Arrays, batchwise
-from pallas_kernels.triton._backend import (
-    Ref,
-    call,
-    dot,
-    gather,
-    load,
-    loop,
-    positions,
-    store,
-    tile,
-)
+from pallas_kernels.triton._backend import call, dot, gather, load, positions, store
 
 _TOKENS = 32  # at each step
-
-
-def tilings(width: int, dtype: Any) -> list[Tiles]:
-    """The same for any width."""
-    return [Tiles(16, 128), Tiles(32, 128), Tiles(16, 64, warps=2)]
 
 
 def embed(ids: jax.Array, table: jax.Array, launch: Launch) -> jax.Array:

@@ -4,22 +4,16 @@ A program holds `columns` entries in registers and takes out their largest `k` t
 of all tiles then meet in another round, until one tile is left.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import Launch, Tiles, power_of_two
+from pallas_kernels.program import Ref, loop, tile
 from pallas_kernels.spmd import BATCH, Arrays, batchwise
-from pallas_kernels.triton._backend import Ref, call, load, loop, positions, store, tile
+from pallas_kernels.triton._backend import call, load, positions, store
 
 _TAKEN, _NAN = -(2**31), 2**31 - 1  # ranks below and above those of all numbers
-
-
-def tilings(width: int, dtype: Any) -> list[Tiles]:
-    """The same for any width. With one warp, a program's threads never wait at a barrier."""
-    return [Tiles(1, 2048, 4, 1), Tiles(1, 1024, 1, 1), Tiles(1, 8192, 8, 1)]
 
 
 def top_k(x: jax.Array, k: int, launch: Launch) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The kernels lower for CUDA and ROCm anywhere, and compile to sm_90a where the plugin is."""
+"""The kernels lower for CUDA and ROCm anywhere, and compile to machine code where the plugin is."""
 
 import importlib.util
 import json
@@ -9,17 +9,21 @@ import jax
 import pytest
 
 from nnjax._conformance import CASES, ordinary_cases
-from nnjax.ops.catalog import WITH_KERNELS
-from tests.helpers import H100, MI300X, ROOT, needs_triton, pretend, run_python
+from nnjax.ops.catalog import OPERATIONS, WITH_KERNELS
+from tests.helpers import A100, H100, MI300X, ROOT, needs_triton, pretend, run_python
 
 needs_plugin = pytest.mark.skipif(
     jax.__version_info__ < (0, 11) or not importlib.util.find_spec("jax_cuda13_plugin"),
     reason="Needs jax 0.11 or newer, jax-cuda13-plugin and nvidia-cuda-nvcc",
 )
-TRITON, MOSAIC = {"attention", "attention_dq", "attention_dkv"}, {"attention_mosaic_gpu_kernel"}
-MOSAIC |= {"attention_dq_mosaic_gpu_kernel", "attention_dkv_mosaic_gpu_kernel"}
-SHARED = {"norm", "norm_backward", "cross_entropy", "cross_entropy_backward", "embed_backward"}
-GELU = {"linear_gelu", "gelu_backward"}
+ATTENTION = {"attention", "attention_dq", "attention_dkv"}
+NORM = {"norm", "norm_backward"}
+TRAINING = ATTENTION | NORM | {"linear", "cross_entropy", "cross_entropy_backward"}
+DECODING = {"decode_attention", "norm", "linear"}
+
+
+def mosaic(names):
+    return {f"{name}_mosaic_gpu_kernel" for name in names}
 
 
 @needs_triton
@@ -40,11 +44,27 @@ def test_triton_kernels_lower(case, platform, kind):
         assert "triton" in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-def compile_for_h100(program):
+@pytest.mark.core
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Older ones are compiled whole")
+@pytest.mark.parametrize(("kind", "capability"), [(A100, (8, 0)), (H100, (9, 0))])
+def test_mosaic_kernels_lower_on_the_newest_jax(kind, capability, monkeypatch):
+    from jax.experimental.mosaic.gpu import utils
+
+    monkeypatch.setattr(utils, "_infer_arch", lambda: capability)
+    for case in ordinary_cases():
+        if "mosaic" in OPERATIONS[case.op].names:
+            inputs = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in case.shapes]
+            dy = jax.eval_shape(partial(case.forward, "xla"), case.arrays, *inputs)
+            with pretend(kind):
+                traced = jax.jit(partial(case.both_ways, "mosaic")).trace(case.arrays, dy, *inputs)
+                assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def compile_for(program, architecture="sm_90a"):
     """Each program's report, and for each kernel the most registers and spilled bytes."""
     verbose = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "subprocess_compilation=3"}
     env = verbose | {"MOSAIC_GPU_DUMP_PTXAS": "1"}
-    done = run_python("-m", "tests.kernels.h100", program, env=env, cwd=ROOT)
+    done = run_python("-m", "tests.kernels.offline", program, architecture, env=env, cwd=ROOT)
     reports = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     pattern = r"properties for (\w+)\n.* (\d+) bytes spill stores.*\n.*Used (\d+) registers"
     kernels = {}
@@ -55,30 +75,53 @@ def compile_for_h100(program):
     return reports, kernels
 
 
+TRITON_PROGRAMS = {
+    "gpt2-triton-f32": TRAINING | {"embed_backward"},
+    "llama-triton": TRAINING | {"embed_backward"},
+    "decode-triton": DECODING | {"top_k"},
+    "widest-triton": ATTENTION | NORM | {"decode_attention"},
+    "functions-triton": ATTENTION,
+    "primitives-triton": set(),
+}
+MOSAIC_PROGRAMS = {
+    "gpt2-pallas-two-gpus": mosaic(TRAINING),
+    "llama-pallas": mosaic(TRAINING),
+    "decode-mosaic": mosaic(DECODING),
+    "widest-mosaic": mosaic(ATTENTION | NORM | {"decode_attention"}),
+    "functions-mosaic": mosaic(ATTENTION),
+}
+
+
+def programs():
+    slow = [pytest.mark.acceptance]
+    for program, expected in TRITON_PROGRAMS.items():
+        yield pytest.param(program, "sm_90a", expected)
+    yield pytest.param("primitives-mosaic", "sm_90a", set())
+    yield pytest.param("benchmark-triton", "sm_90a", TRAINING, marks=slow)
+    for card in ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"):
+        for program, expected in MOSAIC_PROGRAMS.items():
+            yield pytest.param(
+                program, card, expected, marks=slow * (card not in ("sm_80", "sm_90a"))
+            )
+        # Every tiling must fit the shared memory. One that spills is left to lose its race.
+        yield pytest.param("benchmark-mosaic", card, set(), marks=slow)
+
+
 @needs_plugin
 @needs_triton
 @pytest.mark.sm90
 @pytest.mark.parametrize(
-    ("program", "expected"),
-    [
-        ("gpt2-triton-f32", TRITON | SHARED | GELU),
-        ("gpt2-pallas-two-gpus", MOSAIC | SHARED | GELU),
-        ("llama-triton", TRITON | SHARED),
-        ("llama-pallas", MOSAIC | SHARED),
-        ("widest-heads", TRITON | MOSAIC),
-        ("functions", TRITON | MOSAIC),
-        ("primitives", set()),
-        ("decode", {"decode_attention", "norm", "top_k"}),
-        ("softmax", {"softmax", "softmax_backward"}),
-        pytest.param("benchmark", TRITON | MOSAIC | SHARED, marks=pytest.mark.acceptance),
-    ],
+    ("program", "card", "expected"),
+    list(programs()),
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_whole_models_compile_without_spills_or_gathers(program, expected):
-    reports, kernels = compile_for_h100(program)
+def test_whole_models_compile_without_spills_or_gathers(program, card, expected):
+    reports, kernels = compile_for(program, card)
+    assert reports
     assert {name: kernels[name][0] for name in expected} == dict.fromkeys(expected, 0)
-    # With fewer to start from, the computing warpgroups would wait for their registers for ever.
-    assert all(kernels[name][1] == 168 for name in expected & MOSAIC)
+    if card == "sm_90a":
+        # With fewer to start from, the computing warpgroups would wait for registers for ever.
+        assert all(kernels[name][1] == 168 for name in expected & mosaic(ATTENTION))
     for report in reports:
         sums_a_gradient = "two-gpus" in program or report["label"] == "learned"
         assert report["collectives"] == (["all-reduce"] if sums_a_gradient else [])
@@ -88,11 +131,9 @@ def test_whole_models_compile_without_spills_or_gathers(program, expected):
 @needs_triton
 @pytest.mark.sm90
 def test_gpt2s_whole_step_in_bf16_fits_an_h100():
-    [report], kernels = compile_for_h100("gpt2-step")
+    [report], kernels = compile_for("gpt2-step")
     assert 16 * 124e6 < report["bytes"] < 25e9
-    assert {name: kernels[name][0] for name in MOSAIC | SHARED | GELU} == dict.fromkeys(
-        MOSAIC | SHARED | GELU, 0
-    )
+    assert not any(kernels[name][0] for name in mosaic(TRAINING))
 
 
 @needs_plugin
@@ -101,7 +142,7 @@ def test_gpt2s_whole_step_in_bf16_fits_an_h100():
 @pytest.mark.acceptance
 @pytest.mark.parametrize(("program", "most"), [("1b-fsdp", 6e9), ("7b-fsdp", 25e9)])
 def test_a_fully_sharded_step_fits_and_gathers_only_weights(program, most):
-    [report], _ = compile_for_h100(program)
+    [report], _ = compile_for(program)
     assert report["bytes"] < most
     assert report["collectives"] == ["all-gather", "all-reduce", "reduce-scatter"]
     assert not [shape for shape in report["gathered"] if shape.count(",") > 1 or "65536" in shape]

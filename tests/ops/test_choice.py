@@ -13,6 +13,7 @@ from nnjax.errors import BackendError, InputError
 from nnjax.ops import kernel_timings
 from nnjax.ops.kernel_timings import Timing, Work
 from tests.helpers import (
+    A100,
     GPT2,
     H100,
     MI300X,
@@ -27,7 +28,6 @@ from tests.helpers import (
 pytestmark = needs_kernels
 NORM = Work("rms_norm", "float32", 768, 1024)
 FAST, SLOW = "triton:2x1024w8s1", "triton:2x1024w4s1"
-A100 = "NVIDIA A100-SXM4-80GB"
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
-"""Compiling for an H100 on a machine with no GPU. Run in a process of its own, by test_compile.py.
+"""Compiling for an NVIDIA GPU on a machine with none. test_compile.py gives it a process.
 
-`python -m tests.kernels.h100 NAME` prints a JSON line for each program, and ptxas's report on
-standard error.
+`python -m tests.kernels.offline PROGRAM [ARCHITECTURE]` prints a JSON line for each program, and
+ptxas's report on standard error.
 """
 
 import json
@@ -21,14 +21,22 @@ from nnjax.bench._workloads import workloads
 from nnjax.decoding import Sampling, sample
 from nnjax.losses import next_token_loss
 from nnjax.models import Decoder
-from nnjax.ops.catalog import variants
+from nnjax.ops.catalog import OPERATIONS, variants
 from nnjax.recipes.recipe import PRESETS
 from nnjax.runtime import Backend
 from nnjax.training import init_state, make_step
 from nnjax.training.memory import planned_bytes
 from pallas_kernels.target import current_target
 
-CHIP = {  # NVIDIA's figures for the H100 SXM
+# A card of each architecture: its name, compute capability, and KB of shared memory for a block.
+CARDS = {
+    "sm_80": ("NVIDIA A100-SXM4-80GB", (8, 0), 163),
+    "sm_89": ("NVIDIA GeForce RTX 4090", (8, 9), 99),
+    "sm_90a": ("NVIDIA H100 80GB HBM3", (9, 0), 227),
+    "sm_100a": ("NVIDIA B200", (10, 0), 227),
+    "sm_120a": ("NVIDIA GeForce RTX 5090", (12, 0), 99),
+}
+CHIP = {  # NVIDIA's figures for the H100 SXM; `pretend_card` adds those that limit a kernel
     "core_count": 132,
     "fpus_per_core": 128,
     "clock_rate_ghz": 1.98,
@@ -38,7 +46,6 @@ CHIP = {  # NVIDIA's figures for the H100 SXM
     "registers_per_block_limit": 64 * 1024,
     "registers_per_core_limit": 64 * 1024,
     "shared_memory_per_block": 48 * 1024,
-    "shared_memory_per_block_optin": 227 * 1024,
     "shared_memory_per_core": 228 * 1024,
     "block_dim_limit_x": 2**31 - 1,
     "block_dim_limit_y": 2**16 - 1,
@@ -48,7 +55,6 @@ CHIP = {  # NVIDIA's figures for the H100 SXM
     "memory_bandwidth": 3350 * 10**9,
     "driver_version": '"13.0.0"',
     "runtime_version": '"13.0.0"',
-    "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
 }
 GPT2 = Decoder.gpt2(vocab=50257, width=768, depth=12, heads=12, context=1024)
 LLAMA = Decoder.llama(
@@ -56,11 +62,24 @@ LLAMA = Decoder.llama(
 )
 
 
+def pretend_card(architecture):
+    """Without a device, Mosaic would assume an H100 whatever the topology says."""
+    from jax.experimental.mosaic.gpu import core, utils
+
+    name, (major, minor), kilobytes = CARDS[architecture]
+    features = "feature_extension: ACCELERATED_FEATURES" * architecture.endswith("a")
+    CHIP["cuda_compute_capability"] = f"{{ major: {major} minor: {minor} {features} }}"
+    CHIP["shared_memory_per_block_optin"] = 1024 * kilobytes
+    CHIP["name"] = f'"{name}"'
+    assert hasattr(core, "_SMEM_SIZE_BOUND")
+    core._SMEM_SIZE_BOUND, utils._infer_arch = 1024 * kilobytes, lambda: (major, minor)
+
+
 def mesh_of(count):
     fields = " ".join(f"{name}: {value}" for name, value in CHIP.items())
     config = (
         f'gpu_device_info {{ {fields} }} platform_name: "CUDA" '
-        'device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }'
+        f"device_description_str: {CHIP['name']} dnn_version_info {{ major: 9 minor: 10 }}"
     )
     found = topologies.get_topology_desc(
         platform="cuda", target_config=config, topology=f"1x1x{count}"
@@ -141,8 +160,8 @@ def sharded_step(**shape):
     whole_step(Decoder.llama(vocab=32000, context=4096, **shape, **how), 16, gpus=8, chunk=1024)
 
 
-def decode():
-    model = replace(LLAMA, implementation="pallas")
+def decoding(implementation):
+    model = replace(LLAMA, implementation=implementation)
     cache = jax.eval_shape(lambda: model.init_cache(8, jnp.bfloat16))
 
     def step(state, tokens):
@@ -157,8 +176,8 @@ def decode():
     )
 
 
-def widest_heads():
-    def gradients(implementation, _, batch):
+def widest(implementation):
+    def gradients(_, batch):
         *inputs, ids = batch
         attend = partial(ops.attention, causal=True, implementation=implementation, segment_ids=ids)
         out, pull_back = jax.vjp(attend, *inputs)
@@ -166,11 +185,24 @@ def widest_heads():
 
     q, k = (jax.ShapeDtypeStruct((2, 1000, heads, 256), jnp.float16) for heads in (8, 2))
     ids = jax.ShapeDtypeStruct((2, 1000), jnp.int32)
-    for implementation in ("triton", "mosaic"):
-        build(implementation, partial(gradients, implementation), (), (q, k, k, ids))
+    build("attention", gradients, (), (q, k, k, ids))
+
+    def decode(_, batch):
+        return ops.decode_attention(*batch, jnp.full(2, 9), implementation=implementation)
+
+    q, k = (jax.ShapeDtypeStruct((2, *shape, 256), jnp.float16) for shape in ((1, 8), (1024, 2)))
+    build("decode", decode, (), (q, k, k))
+
+    def norm(scale, x):
+        call = partial(ops.rms_norm, implementation=implementation)
+        y, pull_back = jax.vjp(lambda x, scale: call(x, scale, residual=x * x), x, scale)
+        return pull_back(y)
+
+    x = jax.ShapeDtypeStruct((4096, 8192), jnp.bfloat16)
+    build("norm", norm, jax.ShapeDtypeStruct(x.shape[1:], jnp.float32), x)
 
 
-def attention_functions(every_primitive=False):
+def attention_functions(name, every_primitive=False):
     """The shipped functions, or one that applies every primitive that the kernels claim."""
 
     def everything(score, batch, head, q, k):
@@ -183,7 +215,7 @@ def attention_functions(every_primitive=False):
     def gradients(options, table, inputs):
         def attend(table, *qkv):
             learned = {"score_fn": partial(ops.RelativeBias(8, 64), params={"bias": table})}
-            return ops.attention(*qkv, causal=True, **learned | options)
+            return ops.attention(*qkv, **{"causal": True} | learned | options)
 
         out, pull_back = jax.vjp(attend, table, *inputs)
         return pull_back(out)
@@ -193,29 +225,15 @@ def attention_functions(every_primitive=False):
     usual = [
         {"mask_fn": ops.WindowWithSinks(512), "score_fn": ops.SoftCap(30)},
         {"mask_fn": ops.Neighbourhood2D(64, 3), "score_fn": ops.ALiBi(8)},
+        {"mask_fn": ops.PrefixMask(100), "score_fn": None, "causal": False},
     ]
-    for name in ("mosaic", "triton"):
-        learned = [{}] * (name == "triton")
-        for options in [{"score_fn": everything}] if every_primitive else usual + learned:
-            label = name if options else "learned"
-            build(
-                label, partial(gradients, options | {"implementation": name}), table, (q, k, k), 2
-            )
+    learned = [{}] * (name == "triton")
+    for options in [{"score_fn": everything}] if every_primitive else usual + learned:
+        call = partial(gradients, options | {"implementation": name})
+        build(name if options else "learned", call, table, (q, k, k), 2)
 
 
-def softmax():
-    def gradient(_, batch):
-        y, pull_back = jax.vjp(
-            partial(ops.softmax, mask=batch[1], implementation="triton"), batch[0]
-        )
-        return pull_back(y)
-
-    for shape in ((2, GPT2.heads, GPT2.context, GPT2.context), (2, 1, 8, LLAMA.vocab)):
-        mask = jax.ShapeDtypeStruct((2, 1, 1, shape[-1]), bool)
-        build("softmax", gradient, (), (jax.ShapeDtypeStruct(shape, jnp.bfloat16), mask))
-
-
-def benchmark():
+def benchmark(name):
     """Every tiling that `nnjax bench kernels` would time."""
     for workload in workloads(small=False):
         case = workload.case
@@ -224,13 +242,12 @@ def benchmark():
         work = ops.explain(partial(case.forward, "xla"), case.arrays, *inputs)[0].work
         with jax.sharding.use_abstract_mesh(mesh_of(1).abstract_mesh):
             target = current_target()
-        for name in ("triton", "mosaic")[: 1 + (case.op == "attention")]:
-            for variant in variants(name, work, target):
+        for variant in variants(name, work, target) if name in OPERATIONS[case.op].names else ():
 
-                def call(arguments, _, variant=variant, case=case):
-                    return case.both_ways(variant, *arguments)
+            def call(arguments, _, variant=variant, case=case):
+                return case.both_ways(variant, *arguments)
 
-                build(f"{workload} {variant}", call, (case.arrays, y, *inputs), ())
+            build(f"{workload} {variant}", call, (case.arrays, y, *inputs), ())
 
 
 PROGRAMS = {
@@ -242,15 +259,18 @@ PROGRAMS = {
     "gpt2-step-xla": partial(gpt2_step, "xla"),
     "1b-fsdp": partial(sharded_step, width=2048, depth=22, heads=32, kv_heads=4, hidden=5632),
     "7b-fsdp": partial(sharded_step, width=4096, depth=32, heads=32, hidden=11008),
-    "decode": decode,
-    "softmax": softmax,
-    "functions": attention_functions,
-    "primitives": partial(attention_functions, every_primitive=True),
-    "widest-heads": widest_heads,
-    "benchmark": benchmark,
 }
+for backend in ("triton", "mosaic"):
+    PROGRAMS |= {
+        f"decode-{backend}": partial(decoding, backend),
+        f"functions-{backend}": partial(attention_functions, backend),
+        f"primitives-{backend}": partial(attention_functions, backend, every_primitive=True),
+        f"widest-{backend}": partial(widest, backend),
+        f"benchmark-{backend}": partial(benchmark, backend),
+    }
 
 if __name__ == "__main__":
     logging.disable()  # the plugin reports that it found no GPU
     jax.config.update("jax_platforms", "cpu")
+    pretend_card(sys.argv[2] if sys.argv[2:] else "sm_90a")
     PROGRAMS[sys.argv[1]]()
