@@ -171,7 +171,7 @@ def _walk(
 
     def side(of_keys: bool, head: jax.Array, span: Any) -> dict[str, View]:
         views = {name: view(name, ref, head, span) for name, ref in arrays[of_keys].items()}
-        return views | operand_views(operands[of_keys], (row, head, span, span))
+        return views | operand_views(operands[of_keys], (row, head, span))
 
     def keys(step: jax.Array) -> dict[str, View]:
         return side(True, jax.lax.div(head, group), tile(walk.tile(step), program.tiles.columns))

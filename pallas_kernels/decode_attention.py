@@ -106,7 +106,7 @@ def _decode_attention(program: Program, *refs: Ref, scoring: Scoring) -> None:
     def walked(step: jax.Array) -> dict[str, View]:
         keys = tile(walk.tile(step), program.tiles.columns)
         at = layer, row, keys, *program.head(kv_head, q.shape[3])
-        operands = operand_views(of_keys, (row, kv_head, group, keys))
+        operands = operand_views(of_keys, (row, kv_head, keys))
         return {"k": View(k, *at), "v": View(v, *at)} | operands
 
     def compute(held: Named, fold: Fold) -> Arrays:
@@ -121,9 +121,7 @@ def _decode_attention(program: Program, *refs: Ref, scoring: Scoring) -> None:
         return weigh_values(Walker(program, held, fold_filled, scoring, first_key))
 
     at = row, kv_head, group
-    held = {"q": View(q, *at, features), "last": View(lasts, row)} | operand_views(
-        of_heads, (*at, 0)
-    )
+    held = {"q": View(q, *at, features), "last": View(lasts, row)} | operand_views(of_heads, at)
     kept = program.whole(out.shape[3])
     results = View(out, split, row, kv_head, kept, features), View(log_total, split, *at)
     program.pipeline(compute, walk, held, walked, results)

@@ -48,6 +48,12 @@ class Visibility(NamedTuple):
         )
 
 
+def visible_pairs(seen: Visibility, scoring: Scoring, keys: int) -> jax.Array:
+    """All the masks together: [batch or 1, heads or 1, queries, keys]."""
+    visible = seen.whole(keys)[:, None]
+    return visible & scoring.mask() if scoring.mask else visible
+
+
 class Walk(NamedTuple):
     """The tiles that one row or column of tiles must visit, listed in the table that `plan` made.
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.pairwise import KEY, Scoring
+from pallas_kernels.pairwise import KEY, QUERY, Scoring
 from pallas_kernels.program import COLUMNS, ROWS, Factor, Fold, Named, Program, View
 from pallas_kernels.scores import Table, to_scores
 from pallas_kernels.visibility import Carry, Visibility, across
@@ -78,21 +78,22 @@ class Step:
 def by_name(scoring: Scoring) -> tuple[Scoring, Named, Named]:
     """It with names for operands, and the operands that go with the queries and with the keys.
 
-    They are widened to the two types that every backend can load as vectors.
+    Each becomes [batch, heads, positions, ...], in one of two types that every backend can load.
     """
     sides: tuple[Named, Named] = {}, {}
 
     def name(operand: Any) -> str:
         label = f"operand{len(sides[0]) + len(sides[1])}"
         wide = jnp.float32 if jnp.issubdtype(operand.dtype, jnp.floating) else jnp.int32
-        sides[operand.shape[KEY] > 1][label] = operand.astype(wide)
+        shape = (*operand.shape[:QUERY], -1, *operand.shape[KEY + 1 :])
+        sides[operand.shape[KEY] > 1][label] = operand.astype(wide).reshape(shape)
         return label
 
     return scoring.map(name), *sides
 
 
 def operand_views(operands: Named, at: Sequence[Any]) -> dict[str, View]:
-    """`at` is a row, a head, some queries and some keys. An operand ignores its axes of size 1."""
+    """`at` is a row, a head and some positions. An operand ignores its axes of size 1."""
 
     def view(ref: Any) -> View:
         pairs = zip(at, ref.shape, strict=False)

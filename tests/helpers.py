@@ -148,6 +148,14 @@ def pretend(kind):
     return jax.sharding.use_abstract_mesh(mesh)
 
 
+def on_hopper(dim):
+    """The interpreter, on the tiling that Hopper's own attention pipeline has by default."""
+    from pallas_kernels.mosaic import tilings
+
+    with pretend(H100):
+        return f"mosaic_interpret:{tilings.attention(dim, 'float16')[0]}"
+
+
 def skip_unless_it_can_run(implementation, backend):
     """Judged by jax's version and the device alone, so that a kernel that is broken fails."""
     version, kind = jax.__version_info__, jax.devices()[0].device_kind
@@ -161,7 +169,7 @@ def skip_unless_it_can_run(implementation, backend):
         "mosaic": ("an NVIDIA GPU, and jax 0.11", backend == "cuda" and version >= (0, 11)),
         "cudnn": ("an NVIDIA GPU", backend == "cuda"),
     }
-    what, met = needs.get(implementation, ("", True))
+    what, met = needs.get(implementation.split()[0], ("", True))
     if not met:
         pytest.skip(f"{implementation} needs {what}; this is {kind} with jax {jax.__version__}")
 

@@ -80,8 +80,8 @@ def measure(index: int, names: Sequence[str]) -> Message:
     def enter_pytorch() -> Message:
         if not importlib.util.find_spec("torch"):
             return {"status": "skipped", "reason": "PyTorch is not installed"}
-        if "segment_ids" in arrays:
-            return {"status": "skipped", "reason": "its fused attention takes no packed sequences"}
+        if case.options.keys() & {"segment_ids", "mask_fn", "window"}:
+            return {"status": "skipped", "reason": "its fused attention takes no such mask"}
         from nnjax.bench import _torch_kernels as peer
 
         call = peer.prepare(case.op, inputs, case.options | arrays, dy)

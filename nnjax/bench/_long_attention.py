@@ -55,7 +55,9 @@ def run(threads: int) -> Iterator[list[Row]]:
         }
         rows = contest(f"long attention: {case}", "cpu", ours, peers, _PACE)
         for row, name in zip(rows, masks, strict=False):
-            row.note = f"{planned_bytes(programs[name]) / 1e6:,.0f} MB, as compiled"
+            (choice,) = ops.explain(partial(_ours, masks[name], False), *resident)
+            size = planned_bytes(programs[name]) / 1e6
+            row.note = f"{choice.implementation}; {size:,.0f} MB, as compiled"
         yield rows
 
 

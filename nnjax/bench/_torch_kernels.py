@@ -20,15 +20,30 @@ def _linear_gelu(x: Any, kernel: Any, bias: Any, approximate: bool) -> Any:
     )
 
 
+def _linear(x: Any, kernel: Any, bias: Any, gate: Any = None, activation: str = "") -> Any:
+    y = torch.addmm(bias, x, kernel)
+    return functional.silu(y) if activation else y * gate
+
+
+def _layer_norm(x: Any, scale: Any, bias: Any, *residual: Any) -> Any:
+    x = x + residual[0] if residual else x
+    return functional.layer_norm(x, scale.shape, scale, bias), *[x] * len(residual)
+
+
+def _rms_norm(x: Any, scale: Any, *residual: Any) -> Any:
+    x = x + residual[0] if residual else x
+    return functional.rms_norm(x, scale.shape, scale, 1e-5), *[x] * len(residual)
+
+
 _FORMS: dict[str, Callable[..., Any]] = {
     "attention": _attention,
     "cross_entropy": lambda x, labels: functional.cross_entropy(x, labels, reduction="none"),
     "decode_attention": lambda q, k, v, lengths: _attention(q, k, v),  # the rows are full
     "embed": lambda table, ids: functional.embedding(ids, table),
-    "layer_norm": lambda x, scale, bias: functional.layer_norm(x, scale.shape, scale, bias),
+    "layer_norm": _layer_norm,
+    "linear": _linear,
     "linear_gelu": _linear_gelu,
-    "rms_norm": lambda x, scale: functional.rms_norm(x, scale.shape, scale, 1e-5),
-    "softmax": lambda x, mask: torch.where(mask, x, -torch.inf).softmax(-1),
+    "rms_norm": _rms_norm,
     "top_k": lambda x, k: x.topk(k).values,
 }
 
@@ -43,11 +58,10 @@ def prepare(
     dy = None if dy is None else torch.from_dlpack(dy)
 
     def call() -> Sequence[Any]:
-        y = _FORMS[op](*tensors, **options)
-        return [
-            y.detach(),
-            *([] if dy is None else torch.autograd.grad(y, tensors, dy.to(y.dtype))),
-        ]
+        result = _FORMS[op](*tensors, **options)
+        ys = result if isinstance(result, tuple) else (result,)
+        grads = () if dy is None else torch.autograd.grad(ys, tensors, [dy.to(y.dtype) for y in ys])
+        return [*(y.detach() for y in ys), *grads]
 
     return call
 
@@ -64,7 +78,7 @@ def release() -> None:
 
 
 def _option(value: Any) -> Any:
-    if isinstance(value, int):
+    if isinstance(value, int | str):
         return value
     tensor = torch.from_dlpack(value)
     return tensor.long() if tensor.dtype == torch.int32 else tensor

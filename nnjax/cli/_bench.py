@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from nnjax._checks import check_choice, check_number
+from nnjax._cores import choose_tiles, cores
 from nnjax._paths import local_path
 from nnjax.bench.plan import SUITES, BenchPlan
-from nnjax.cli._cores import choose_tiles, cores
 from nnjax.cli._output import note, show, show_json
 from nnjax.cli._runtime import BackendOption, start_backend
 from nnjax.errors import BackendError, InputError

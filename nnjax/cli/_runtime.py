@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nnjax._cache import cache_folder
-from nnjax.cli._cores import cores
+from nnjax._cores import cores
 
 if TYPE_CHECKING:
     from nnjax.runtime import Backend

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
-from nnjax.cli._cores import choose_tiles
+from nnjax._cores import choose_tiles
 from nnjax.cli._output import note
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""The kernels as JAX functions. They are forward only, in float32, on a CPU."""
+"""The kernels as JAX functions. They run in float32, on a CPU, and have no derivatives."""
 
 import ctypes
 import logging
@@ -20,7 +20,13 @@ from nnjax.runtime import select_backend
 # These repeat the C++ source, whose edge refuses what lies outside them.
 ACTIVATIONS = ("identity", "relu", "relu_squared", "silu", "sigmoid", "tanh", "gelu", "gelu_tanh")
 MOST_TILES = 64
-LARGEST_HEAD = 512
+LARGEST_HEAD, LARGEST_FLASH_HEAD = 512, 256
+FLASH_TILE = 64
+MASK_STEPS = (
+    *("constant", "of_query", "of_key", "add", "sub", "mul", "min", "max"),
+    *("and", "or", "xor", "eq", "lt", "select"),
+)
+LONGEST_MASK = 128
 
 _loading = threading.Lock()
 
@@ -33,7 +39,7 @@ class Library:
         try:
             jax.devices("cpu")  # a running backend refuses a misfit; a starting one would fail
             self._c = ctypes.CDLL(str(path))
-            for kernel in ("linear", "norm", "attention"):
+            for kernel in ("linear", "norm", "attention", "flash_forward", "flash_backward"):
                 handler = jax.ffi.pycapsule(self._c[f"nnjax_{kernel}"])
                 jax.ffi.register_ffi_target(f"{self._name}-{kernel}", handler, platform="cpu")
             self.panel: int = self._c.nnjax_panel()  # outputs whose weights lie together
@@ -112,6 +118,25 @@ class Library:
             "cap": np.float32(cap),
         }
         return tuple(call(*operands, **attributes)[:3])
+
+    def flash_forward(self, q: jax.Array, *arrays: jax.Array, **settings: Any) -> Any:
+        """`out` and `log_total`. The arrays are those of `Flash`, in `source/flash.h`."""
+        results = (jax.ShapeDtypeStruct(shape, q.dtype) for shape in (q.shape, q.shape[:3]))
+        return self._flash("flash_forward", tuple(results), q, *arrays, **settings)
+
+    def flash_backward(
+        self, q: jax.Array, k: jax.Array, *arrays: jax.Array, **settings: Any
+    ) -> Any:
+        """`dq`, and a `dk` and `dv` for each head of the queries."""
+        shapes = q.shape, *[(*q.shape[:2], *k.shape[2:])] * 2
+        results = tuple(jax.ShapeDtypeStruct(shape, q.dtype) for shape in shapes)
+        return self._flash("flash_backward", results, q, k, *arrays, **settings)
+
+    def _flash(
+        self, kernel: str, results: Any, *arrays: Any, steps: np.ndarray, scale: float, tiles: int
+    ) -> Any:
+        settings = {"steps": steps.ravel(), "scale": np.float32(scale), "tiles": np.int64(tiles)}
+        return self._call(kernel, results)(*arrays, **settings)
 
     def _call(self, kernel: str, results: Any, **options: Any) -> Any:
         return jax.ffi.ffi_call(f"{self._name}-{kernel}", results, **options)

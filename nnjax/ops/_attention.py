@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax.errors import BackendError, InputError
-from nnjax.ops import _blockwise
+from nnjax.ops import _blockwise, _cudnn, _native_attention
 from nnjax.ops._forward_mode import with_forward_mode
 from nnjax.ops._softmax import softmax
 from nnjax.ops.choice import Candidate, Operation, Requested, parse
@@ -20,8 +20,7 @@ from nnjax.ops.kernel_timings import Work
 from nnjax.ops.scoring import MaskFn, Rules, ScoreFn
 from pallas_kernels.pairwise import Scoring
 from pallas_kernels.spmd import on_any_mesh
-from pallas_kernels.target import current_target
-from pallas_kernels.visibility import HIDDEN, Visibility
+from pallas_kernels.visibility import HIDDEN, Visibility, visible_pairs
 
 
 def attention(
@@ -86,7 +85,17 @@ def attention(
     variant += ", functions" if scoring.functions else ""
     length = jax.core.min_dim(q.shape[1], k.shape[1])
     work = Work("attention", jnp.result_type(q, k, v).name, q.shape[3], length, variant)
-    return ATTENTION(work, implementation, q, k, v, seen, scoring, causal=causal, regular=regular)
+    triangle = causal and query_positions is None and q.shape[1] == k.shape[1]
+    more = segment_ids is not None or mask_fn is not None or score_fn is not None
+    if triangle:
+        more |= key_mask is not None
+    else:
+        more |= causal or window is not None
+    masks = _cudnn.Masks(triangle, window, key_mask is not None, more)
+    indices = (
+        None if positions is None or not window else tuple(map(jnp.asarray, _for_both(positions)))
+    )
+    return ATTENTION(work, implementation, indices, q, k, v, seen, scoring, masks=masks)
 
 
 def describe(
@@ -114,12 +123,6 @@ def describe(
     return seen, rules.traced(q.shape, wide_dtype(q), q_index, k_index)
 
 
-def visible_pairs(seen: Visibility, scoring: Scoring, keys: int) -> jax.Array:
-    """[batch or 1, heads or 1, queries, keys]"""
-    visible = seen.whole(keys)[:, None]
-    return visible & scoring.mask() if scoring.mask else visible
-
-
 def plain(
     q: jax.Array,
     k: jax.Array,
@@ -127,7 +130,6 @@ def plain(
     seen: Visibility,
     scoring: Scoring,
     on_weights: Callable[[jax.Array], jax.Array] = lambda weights: weights,
-    **_: Any,
 ) -> jax.Array:
     """The definition."""
     group = q.shape[2] // k.shape[2]
@@ -140,9 +142,7 @@ def plain(
     return jnp.einsum("bhqk,bkhd->bqhd", on_weights(weights), v).astype(q.dtype)
 
 
-def xla(
-    q: jax.Array, k: jax.Array, v: jax.Array, seen: Visibility, scoring: Scoring, **_: Any
-) -> jax.Array:
+def xla(q: jax.Array, k: jax.Array, v: jax.Array, seen: Visibility, scoring: Scoring) -> jax.Array:
     """In tiles if it is long, and else all scores at once."""
     sparse = scoring.mask is not None or seen.key_ids is not None
     size = _blockwise.tile_size(q.shape, k.shape[1], sparse)
@@ -172,6 +172,7 @@ def _whole(
 
 def _kernel(
     run: Callable[..., jax.Array],
+    positions: Any,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -198,39 +199,6 @@ def _learning_backward(saved: Any, dout: jax.Array) -> Any:
 
 
 _learning.defvjp(lambda out, *saved: (out, saved), _learning_backward)
-
-
-def _cudnn(
-    q: jax.Array, k: jax.Array, v: jax.Array, seen: Any, scoring: Scoring, *, causal: bool, **_: Any
-) -> jax.Array:
-    options: dict[str, Any] = {"scale": scoring.scale, "is_causal": causal}
-    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
-
-
-def _cudnn_obstacle(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    seen: Any,
-    scoring: Scoring,
-    *,
-    causal: bool,
-    regular: bool,
-) -> str | None:
-    inputs = q, k, v
-    if not regular or (causal and q.shape[1] != k.shape[1]):  # it aligns the first of each
-        return "it takes no function, and no mask but a causal one, on as many queries as keys"
-    if (target := current_target()).platform != "cuda":
-        return f"it needs an NVIDIA GPU, and the device is {target.kind}"
-    if {x.dtype.name for x in inputs} not in ({"bfloat16"}, {"float16"}):
-        return f"it takes bfloat16 or float16, not {jnp.result_type(*inputs)}"
-    if target.is_before_ampere:
-        return f"it needs an Ampere GPU or a later one, and the device is {target.kind}"
-    try:  # JAX checks the library's version and the head size as it traces
-        jax.eval_shape(partial(_cudnn, causal=causal), *inputs, None, scoring)
-    except (RuntimeError, ValueError) as error:
-        return str(error).rstrip(".")
-    return None
 
 
 def _visibility(
@@ -285,12 +253,23 @@ def check_shapes(q: Any, k: Any, v: Any) -> None:
         )
 
 
+def _without_hints(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Only cuDNN needs the masks as they were given."""
+    return lambda positions, *arrays, masks: run(*arrays)
+
+
 ATTENTION = Operation(
     {
-        "plain": Candidate(plain),
-        "xla": Candidate(xla),
+        "plain": Candidate(_without_hints(plain)),
+        "xla": Candidate(_without_hints(xla)),
+        "native_tiled": Candidate(
+            _without_hints(_native_attention.attention),
+            _without_hints(_native_attention.obstacle),
+            for_cpu=True,
+            reverse_only=True,
+        ),
         "cudnn": Candidate(
-            _cudnn, _cudnn_obstacle, needs_gpu=True, trusted=True, reverse_only=True
+            _cudnn.attention, _cudnn.obstacle, needs_gpu=True, trusted=True, reverse_only=True
         ),
         **kernels("attention", _kernel, widest=256),
     }

@@ -47,7 +47,7 @@ def attention(
     def pad(x: jax.Array) -> jax.Array:
         return jnp.pad(x.astype(dtype), ((0, 0), (0, -x.shape[1] % size), (0, 0), (0, 0)))
 
-    passes = flash.Passes(partial(_forward, size), partial(_backward, size))
+    passes = flash.Passes(partial(forward, size), partial(backward, size))
     qkv = pad(q), pad(k), pad(v)
     out = flash.attend(passes, Tiles(size, size), qkv, seen, scoring, together=True)
     return out[:, : q.shape[1]].astype(q.dtype)
@@ -74,9 +74,10 @@ def rescore(score: Pairwise, scores: jax.Array, visible: jax.Array) -> jax.Array
     return jnp.broadcast_to(score(jnp.where(visible, scores, 0)), scores.shape)
 
 
-def _forward(
+def forward(
     size: int, q: jax.Array, k: jax.Array, v: jax.Array, scoring: Scoring, route: Route
 ) -> Arrays:
+    """As in `flash.Passes`, with one walk for the whole batch."""
     qs, ks, vs = (_cut(x, size, k.shape[2]) for x in (q, k, v))
     scores_of = partial(_scores, size, q.shape[2], route.seen)
 
@@ -101,7 +102,8 @@ def _forward(
     return _join(outs, size).astype(q.dtype), log_total
 
 
-def _backward(size: int, *inputs: Any) -> tuple[Any, ...]:
+def backward(size: int, *inputs: Any) -> tuple[Any, ...]:
+    """As in `flash.Passes`. It also sums the gradients of a score function's arrays."""
     q, k, v, scoring, (route, _), dout, *by_query = inputs
     kv_heads, scores_of = k.shape[2], partial(_scores, size, q.shape[2], route.seen)
     qs, ks, vs, douts = (_cut(x, size, kv_heads) for x in (q, k, v, dout))

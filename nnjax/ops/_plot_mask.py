@@ -7,10 +7,10 @@ import numpy as np
 
 from nnjax._checks import check_int
 from nnjax._extras import require
-from nnjax.ops._attention import describe, visible_pairs
+from nnjax.ops._attention import describe
 from nnjax.ops.scoring import MaskFn, Rules
 from pallas_kernels.flash import fill_tiles
-from pallas_kernels.visibility import plan
+from pallas_kernels.visibility import plan, visible_pairs
 
 _MOST_TOKENS = 4096
 _LEGEND = {

@@ -81,6 +81,7 @@ class Candidate:
     obstacle: Callable[..., str | None] = lambda *arrays, **options: None
     needs_gpu: bool = False  # `auto` takes it where it was timed fastest
     trusted: bool = False  # and, if nothing was timed, wherever it can run
+    for_cpu: bool = False  # `auto` takes it on a CPU, wherever it can run
     reverse_only: bool = False  # its derivative is a `custom_vjp`
     family: str = ""  # a name that stands for the first candidate of the family that can run
 
@@ -209,6 +210,9 @@ class Operation:
     ) -> tuple[Implementation, str]:
         if request.name == "auto":
             for_gpu = [name for name, candidate in self.table.items() if candidate.needs_gpu]
+            for name, candidate in self.table.items():
+                if candidate.for_cpu and target.platform == "cpu" and not obstacle(name):
+                    return Implementation(name), "the fastest on a CPU"
             if not for_gpu:
                 return Implementation("xla"), "its only fast implementation"
             if not target.is_gpu:

@@ -100,12 +100,12 @@ class MosaicProgram(Program):
     def store(self, view: View, value: jax.Array) -> None:
         value = value.astype(view.ref.dtype)
         if view.shape == value.shape:
-            view.ref[view.index] = value
+            _write(view.ref.at[view.index], value)
             return
 
         def first_rows(staged: Ref) -> None:
-            staged[...] = value  # a tile's rows are spread over the warps, and cannot be sliced
-            view.ref[view.index] = staged[: view.shape[0]]
+            _write(staged, value)  # a tile's rows are spread over the warps, and cannot be sliced
+            _write(view.ref.at[view.index], staged[: view.shape[0]])
 
         pl.run_scoped(first_rows, plgpu.SMEM(value.shape, value.dtype))
 
@@ -205,6 +205,13 @@ class MosaicProgram(Program):
         by_warp = [(32 * run,)] if rows == 1 else []
         tiling = plgpu.Tiling(((rows, threads * run), *by_warp, (run,)))
         return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+
+
+def _write(ref: Ref, value: jax.Array) -> None:
+    if hasattr(plgpu, "store"):  # from jax 0.12, an assignment refuses all but the best pattern
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
 
 
 def shared(view: View, *leading: int) -> Any:

@@ -29,8 +29,15 @@ def test_a_rehearsal_checks_then_times_every_tiling_and_keeps_the_rows(tmp_path)
     assert "rehearsal" in done.stderr
     assert all(row["subject"] in done.stdout for row in rows)
 
+    simulated = "ok" if jax.__version_info__ >= (0, 12) else "skipped"
     checked = {row["subject"]: row for row in rows if row["case"].endswith("conformance")}
-    assert [row["status"] for row in checked.values()] == ["ok", "skipped", "ok"]
+    assert [row["status"] for row in checked.values()] == [
+        "ok",
+        "skipped",
+        "skipped",
+        "ok",
+        simulated,
+    ]
     assert "needs an NVIDIA or AMD GPU" in checked["triton"]["reason"]
     (copy,) = (row["value"] for row in rows if row["subject"] == "copy")
     timed = [row for row in rows if row["case"].endswith("bfloat16") and row["status"] == "ok"]
@@ -84,10 +91,15 @@ class ScriptedGpu:
             return {"status": "ok", "rates": {"copy": 3e12}}
         load = workloads(False)[task["index"]]
         rows, width = load.case.shapes[0]
-        work = ops.kernel_timings.Work(load.case.op, load.dtype, width, rows)
-        names = [variants(name, work, Target("cuda", H100))[-1] for name in task["names"]] + [
-            "PyTorch"
+        work = ops.kernel_timings.Work(
+            load.case.op, load.dtype, width, rows, "".join(load.case.named)
+        )
+        names = [
+            each
+            for name in task["names"]
+            for each in variants(name, work, Target("cuda", H100))[-1:]
         ]
+        names = [name for name in names if "mosaic" not in name] + ["PyTorch"]
         results = {name: {"value": 9.0 - i} for i, name in enumerate(names)}
         return {"status": "ok", "work": vars(work), "results": results}
 

@@ -11,7 +11,8 @@ def test_training_through_the_interpreter_gives_the_loss_of_xla(cli):
     expected = cli.json(*flags)["val_loss"]
     output, progress = cli(*flags, "--kernels", "pallas_interpret")
     assert (
-        "pallas_interpret for attention, cross_entropy, embed, rms_norm; xla for linear" in progress
+        "pallas_interpret for attention, cross_entropy, embed, linear, rms_norm; xla for linear"
+        in progress
     )
     assert float(output.split("val_loss")[1].split()[0]) == pytest.approx(expected, abs=1e-3)
 

@@ -194,11 +194,11 @@ def widest(implementation):
     build("decode", decode, (), (q, k, k))
 
     def norm(scale, x):
-        call = partial(ops.rms_norm, implementation=implementation)
-        y, pull_back = jax.vjp(lambda x, scale: call(x, scale, residual=x * x), x, scale)
+        call = partial(ops.layer_norm, implementation=implementation)
+        y, pull_back = jax.vjp(lambda x, scale: call(x, scale, scale, residual=x * x), x, scale)
         return pull_back(y)
 
-    x = jax.ShapeDtypeStruct((4096, 8192), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((4096, 6144), jnp.bfloat16)
     build("norm", norm, jax.ShapeDtypeStruct(x.shape[1:], jnp.float32), x)
 
 
@@ -252,9 +252,9 @@ def benchmark(name):
 
 PROGRAMS = {
     "gpt2-triton-f32": partial(train, GPT2, "triton", jnp.float32),
-    "gpt2-pallas-two-gpus": partial(train, GPT2, "pallas", jnp.bfloat16, gpus=2),
+    "gpt2-pallas-two-gpus": partial(train, replace(GPT2, depth=2), "pallas", jnp.bfloat16, gpus=2),
     "llama-triton": partial(train, LLAMA, "triton", jnp.bfloat16),
-    "llama-pallas": partial(train, LLAMA, "pallas", jnp.bfloat16),
+    "llama-pallas": partial(train, replace(LLAMA, depth=2), "pallas", jnp.bfloat16),
     "gpt2-step": partial(gpt2_step, "pallas"),
     "gpt2-step-xla": partial(gpt2_step, "xla"),
     "1b-fsdp": partial(sharded_step, width=2048, depth=22, heads=32, kv_heads=4, hidden=5632),

@@ -19,7 +19,8 @@ LABELS = {
     "embed: repeats",
     "layer_norm: width 768",
     "linear_gelu: tanh",
-    "softmax: padded",
+    "linear: SwiGLU",
+    "rms_norm: residual",
     "top_k: ties",
 }
 

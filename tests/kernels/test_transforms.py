@@ -46,7 +46,8 @@ CALLS = {
     "embed": lambda x, w, **o: ops.embed(w, x.argmin(-1), **o),
     "layer_norm": lambda x, w, **o: ops.layer_norm(x, w[0], w[1], **o),
     "linear_gelu": lambda x, w, **o: ops.linear_gelu(x, w, w[0], **o),
-    "softmax": lambda x, w, **o: ops.softmax(x @ w, x[:, :1] > -1, **o),
+    "linear": lambda x, w, **o: ops.linear(x, w, activation="relu_squared", gate=x, **o),
+    "residual": lambda x, w, **o: jnp.multiply(*ops.rms_norm(x, w[0], residual=x @ w, **o)),
     "top_k": lambda x, w, **o: ops.top_k(x @ w, 3, **o)[0],
 }
 X, W = normal(4, 9, 8), normal(8, 8) / 3
@@ -114,17 +115,26 @@ def test_kernels_ignore_64_bit_mode(form):
 
 
 @pytest.mark.core
-def test_mosaic_attention_under_vmap(backend):
+@pytest.mark.parametrize(
+    "op", ["attention", "cross_entropy", "decode_attention", "linear", "residual"]
+)
+def test_mosaic_under_vmap(backend, op):
     def run(form, dtype):
         def call(x, w):
-            return CALLS["attention"](x.astype(dtype), w.astype(dtype), implementation=form)
+            return CALLS[op](x.astype(dtype), w.astype(dtype), implementation=form)
 
-        return jax.jit(jax.vmap(call, (0, None)))(X[:2, None], W)
+        return jax.jit(jax.vmap(gradients(call), (0, None)))(X[:2, None] / 2, W)
 
     form = "mosaic_interpret" if backend == "cpu" else "mosaic"
     skip_unless_it_can_run(form, backend)
-    ours = run(form, jnp.float16)
-    assert_close(ours, run("plain", jnp.float32), 1e-2)
+    assert_close(run(form, jnp.float16), run("plain", jnp.float32), 3e-2)
+
+
+def test_forward_mode_through_a_kernel_with_two_results(form):
+    def slope(form):
+        return jax.jvp(partial(CALLS["residual"], implementation=form), (X, W), (X[::-1], W.T))
+
+    assert_close(slope(form), slope("plain"))
 
 
 @pytest.mark.parametrize("model", [GPT2, LLAMA], ids=["gpt2", "llama"])
@@ -134,8 +144,7 @@ def test_training_through_the_kernels_follows_xla(backend, form, model):
     def train(implementation):
         loss_fn = next_token_loss(replace(model, implementation=implementation))
         made = {
-            choice.work.op: choice.implementation
-            for choice in ops.explain(loss_fn, params, windows)
+            choice.work: choice.implementation for choice in ops.explain(loss_fn, params, windows)
         }
         options = {"steps": 3, "log_every": 1, "devices": 2 if backend == "cpu" else 1}
         run = nnjax.fit(
@@ -146,11 +155,15 @@ def test_training_through_the_kernels_follows_xla(backend, form, model):
     made, *ours = train(form)
     assert_close(ours, list(train("xla")[1:]))
     assert ours[0][-1] < ours[0][0] - 0.1
-    through_kernels = {op for op, name in made.items() if name.startswith(form)}
-    own = {"layer_norm", "linear_gelu"} if model is GPT2 else {"rms_norm"}
-    assert (
-        through_kernels == {"attention", "cross_entropy", "embed", *own} == made.keys() - {"linear"}
+    by_xla = {(work.op, work.variant) for work, name in made.items() if not name.startswith(form)}
+    assert by_xla == {("linear", "identity")}
+    fused = {(work.op, work.variant) for work in made}
+    assert fused >= (
+        {("layer_norm", "residual"), ("linear_gelu", "tanh")}
+        if model is GPT2
+        else {("rms_norm", "residual"), ("linear", "silu"), ("linear", "identity, gated")}
     )
+    assert {op for op, _ in fused} >= {"attention", "cross_entropy", "embed"}
 
 
 def test_prefill_and_decoding_through_the_kernels_equal_one_pass(form):

@@ -14,7 +14,7 @@ from nnjax.errors import BackendError, InputError
 from nnjax.ops import _blockwise
 from nnjax.runtime.compiling import hasty_compilation
 from tests import oracles
-from tests.helpers import assert_close, normal, random_tokens, skip_unless_it_can_run
+from tests.helpers import assert_close, normal, on_hopper, random_tokens, skip_unless_it_can_run
 
 DOCUMENTS = np.sort(random_tokens(2, 200, vocab=3))
 # Each takes NumPy or jax.numpy first. A score function also takes a learned table [heads, 9].
@@ -33,6 +33,8 @@ SCORES = {
     "relative": lambda xp, table, s, b, h, q, k: s + table[h, xp.clip(q - k, -4, 4) + 4],
 }
 FORMS = ["plain", "xla", "tiled", "pallas_interpret", "triton", "mosaic_interpret", "mosaic"]
+FORMS += ["mosaic_interpret on Hopper"]
+SIMULATED = [pytest.param(form, marks=pytest.mark.core) for form in FORMS if "mosaic_i" in form]
 
 
 def exact(q, k, v, table, mask, score, causal=False, window=None, scale=None, last=None):
@@ -64,9 +66,11 @@ def conform(form, mask, score, queries, keys, **options):
     )
     inputs, dy = [q, k, -v[:, ::-1], normal(4, 9)], normal(*q.shape, seed=9).astype(dtype)
 
+    name = on_hopper(8) if "Hopper" in form else form.replace("tiled", "xla")
+
     def ours(*inputs):
         named = functions(mask, score, inputs[3]) | options
-        return ops.attention(*inputs[:3], implementation=form.replace("tiled", "xla"), **named)
+        return ops.attention(*inputs[:3], implementation=name, **named)
 
     def both_ways(*inputs):
         y, pull_back = jax.vjp(ours, *inputs)
@@ -106,14 +110,16 @@ def test_values_and_gradients(backend, form, mask, score, options):
     conform(form, MASKS[mask], SCORES[score], 130, 150, **options)
 
 
-@pytest.mark.parametrize("form", ["xla", "tiled", "pallas_interpret", "triton", "mosaic"])
+@pytest.mark.parametrize(
+    "form", ["xla", "tiled", "pallas_interpret", "triton", "mosaic", *SIMULATED]
+)
 @settings(max_examples=4)
 @given(st.data())
 def test_any_mask_with_any_score(backend, form, data):
     skip_unless_it_can_run(form, backend)
     rng = np.random.default_rng([FORMS.index(form), data.draw(st.integers(0, 999))])
     keys = int(rng.integers(1, 150))
-    scores = [name for name in SCORES if (form, name) != ("mosaic", "relative")]
+    scores = [name for name in SCORES if "mosaic" not in form or name != "relative"]
     options = {"causal": bool(rng.integers(2)), "window": rng.choice([None, 1, 9, 70])}
     mask, score = MASKS[rng.choice(list(MASKS))], SCORES[rng.choice(scores)]
     conform(form, mask, score, int(rng.integers(keys)) + 1, keys, **options)

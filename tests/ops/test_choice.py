@@ -10,6 +10,7 @@ import pytest
 
 from nnjax import ops, reference
 from nnjax.errors import BackendError, InputError
+from nnjax.losses import next_token_loss
 from nnjax.ops import kernel_timings
 from nnjax.ops.kernel_timings import Timing, Work
 from tests.helpers import (
@@ -59,7 +60,7 @@ def attention_gets(implementation, kind=H100, dtype="bfloat16", dim=64, keys=256
 
 @needs_triton
 def test_auto_takes_no_kernel_on_trust(timings):
-    assert (norm_gets(), norm_gets("pallas"), norm_gets(FAST)) == ("xla", SLOW, FAST)
+    assert (norm_gets(), norm_gets("triton"), norm_gets(FAST)) == ("xla", SLOW, FAST)
 
 
 @needs_triton
@@ -115,38 +116,29 @@ def test_a_t4_is_refused_every_kernel_and_gets_xla(timings):
             attention_gets(name, kind="Tesla T4")
 
 
-def test_untimed_attention_goes_to_cudnn_where_that_applies(timings, monkeypatch):
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, k, v, **options: q)
-    assert attention_gets("auto") == attention_gets("auto", causal=True) == "cudnn"
-    others = [{"dtype": "float32"}, {"kind": MI300X}, {"key_mask": np.ones((1, 256), bool)}]
-    others += [{"causal": True, "keys": 300}]
-    assert [attention_gets("auto", **other) for other in others] == ["xla"] * 4
-
-    def absent(*inputs, **options):
-        raise RuntimeError("cuDNN is not detected.")
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", absent)
-    assert attention_gets("auto") == "xla"
-    with pytest.raises(BackendError, match="cuDNN is not detected"):
-        attention_gets("cudnn")
-
-
 @pytest.mark.core
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="This jax still has Triton")
 def test_a_jax_without_triton_refuses_it_with_a_remedy_and_keeps_mosaic(timings):
     timings({"xla": 10, FAST: 1})
     assert (norm_gets(), attention_gets("pallas")) == ("xla", "mosaic")
-    for name in ("triton", "pallas"):
+    for call in (partial(norm_gets, "triton"), partial(attention_gets, "pallas", dtype="float32")):
         with pytest.raises(BackendError, match=r"no Triton backend; install 'jax<0\.12\.2'"):
-            norm_gets(name)
+            call()
+
+    model = replace(GPT2, implementation="pallas", precision="bf16")
+    params, windows = random_params(GPT2), np.ones((2, 9), np.int32)
+    with pretend(A100):
+        made = ops.explain(next_token_loss(model), params, windows)
+    by_mosaic = {choice.work.op for choice in made if choice.implementation.startswith("mosaic")}
+    assert by_mosaic == {"attention", "cross_entropy", "layer_norm", "linear_gelu"}
 
 
 @pytest.mark.core
 @needs_triton
 def test_pallas_is_mosaic_where_that_can_run(timings):
-    assert attention_gets("pallas") == ("mosaic" if jax.__version_info__ >= (0, 11) else "triton")
-    others = [{"dtype": "float32"}, {"kind": A100}, {"kind": "NVIDIA B200"}, {"kind": MI300X}]
-    assert [attention_gets("pallas", **other) for other in others] == ["triton"] * 4
+    first = "mosaic" if jax.__version_info__ >= (0, 11) else "triton"
+    assert {attention_gets("pallas", kind) for kind in (H100, A100, "NVIDIA B200")} == {first}
+    assert attention_gets("pallas", dtype="float32") == attention_gets("pallas", MI300X) == "triton"
     timings({"triton:64x64w4s2+64x64w4s2": 1}, Work("attention", "bfloat16", 64, 256, "full"))
     assert attention_gets("pallas") == "triton"
 
@@ -155,16 +147,14 @@ def test_pallas_is_mosaic_where_that_can_run(timings):
     ("call", "reason"),
     [
         (partial(attention_gets, "triton", dim=264), "up to 256 features, not 264"),
-        (partial(attention_gets, "mosaic", kind=A100), "Hopper|jax 0.11"),
-        (partial(attention_gets, "cudnn", dtype="float32"), "bfloat16 or float16, not float32"),
-        (partial(attention_gets, "cudnn", causal=True, keys=9), "as many queries as keys"),
+        (partial(attention_gets, "mosaic", kind=MI300X), "an NVIDIA GPU|jax 0.11"),
         (partial(norm_gets, "pallas", dtype="int32"), "not int32"),
         (partial(norm_gets, "pallas", shape=(0, 8)), "it is empty"),
-        (partial(norm_gets, "mosaic"), "no implementation 'mosaic'.*auto, plain, xla, pallas"),
+        (partial(norm_gets, "cudnn"), "no implementation 'cudnn'.*auto, plain, xla, pallas"),
         (partial(norm_gets, "xla:1"), "no implementation"),
         (partial(norm_gets, None), "no implementation None"),
         (partial(norm_gets, "triton:3x3"), f"no tiling 'triton:3x3'. Use {SLOW}"),
-        (lambda: ops.linear(np.eye(2), np.eye(2), implementation="pallas"), "auto, plain, xla.$"),
+        (lambda: ops.softmax(np.eye(2), implementation="pallas"), "auto, plain, xla.$"),
         (lambda: ops.top_k(normal(300), 257, implementation="pallas_interpret"), "k up to 256"),
         (
             lambda: replace(GPT2, implementation="tirton").apply(random_params(GPT2), [[1]]),

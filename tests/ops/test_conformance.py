@@ -17,10 +17,11 @@ from nnjax.errors import InputError
 from nnjax.ops import _blockwise
 from nnjax.ops.catalog import OPERATIONS
 from tests import oracles
-from tests.helpers import assert_close, normal, random_tokens, skip_unless_it_can_run
+from tests.helpers import assert_close, normal, on_hopper, random_tokens, skip_unless_it_can_run
 
 forms = pytest.mark.parametrize("form", ["plain", "xla"])
 ORDINARY = ordinary_cases()
+SIMULATED = pytest.param("mosaic_interpret", marks=pytest.mark.core)
 
 
 def conform(case, form, dtype="float32"):
@@ -32,8 +33,11 @@ def combinations():
     for number, case in enumerate(CASES):
         half = ("bfloat16", "float16")[number % 2]
         for form in set(OPERATIONS[case.op].names) - {"auto", "pallas"}:
-            if form in ("cudnn", "mosaic", "mosaic_interpret"):
-                dtypes = [half]
+            if form == "cudnn" and "score_fn" in case.options:  # it takes no soft cap
+                dtypes = []
+            elif form in ("cudnn", "mosaic", "mosaic_interpret"):
+                multiplies = case.op.endswith("attention") or case.op.startswith("linear")
+                dtypes = [half] if multiplies or case not in ORDINARY else [half, "float32"]
             elif form == "triton" or case.label == "300s" or (case in ORDINARY and form != "plain"):
                 dtypes = list(TOLERANCES)
             else:
@@ -48,6 +52,13 @@ def combinations():
 def test_values_and_gradients(backend, case, form, dtype):
     skip_unless_it_can_run(form, backend)
     conform(case, form, dtype)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("case", [case for case in CASES if case.op == "attention"], ids=str)
+def test_hoppers_attention_pipeline(case):
+    skip_unless_it_can_run("mosaic_interpret", "cpu")
+    conform(case, on_hopper(case.shapes[0][3]), "bfloat16")
 
 
 def test_every_operation_with_a_choice_has_cases():
@@ -70,10 +81,12 @@ def test_blockwise_attention(backend, case, monkeypatch):
     conform(case, "xla", "bfloat16" if case.label == "head 256" else "float32")
 
 
-def test_long_attention_takes_memory_in_proportion():
+@pytest.mark.parametrize("form", ["auto", "xla"])
+def test_long_attention_takes_memory_in_proportion(form):
     def temporary_bytes(tokens):
         x = jax.ShapeDtypeStruct((1, tokens, 8, 64), np.float32)
-        gradients = jax.grad(lambda *inputs: ops.attention(*inputs, causal=True).sum(), (0, 1, 2))
+        attend = partial(ops.attention, causal=True, implementation=form)
+        gradients = jax.grad(lambda *inputs: attend(*inputs).sum(), (0, 1, 2))
         with jax.default_device(jax.devices("cpu")[0]):
             return jax.jit(gradients).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
@@ -97,13 +110,15 @@ def attention_cases(draw):
 def other_cases(draw):
     rows, width = draw(st.integers(1, 140)), draw(st.integers(3, 300))
     x, ids = (rows, width), random_tokens(rows, vocab=width)
+    gated = {"activation": draw(st.sampled_from(["relu", "sigmoid", "tanh", "silu"]))}
     return [
         Case("cross_entropy", "any", [x], {"labels": ids}),
         decode_case("any", width, (2, 1), rows, *ids[:3]),
         Case("embed", "any", [(width, rows)], {"ids": ids}),
         Case("layer_norm", "any", [x, (width,), (width,)]),
         Case("linear_gelu", "any", [x, (width, rows), (rows,)], {}, fan_in),
-        Case("softmax", "any", [x], {"mask": normal(*x) > 0}),
+        Case("linear", "any", [x, (width, rows), (rows,), (rows, rows)], gated, fan_in, ("gate",)),
+        Case("rms_norm", "any", [x, (width,), x], named=("residual",)),
         Case("top_k", "any", [x], {"k": min(rows, width)}),
     ]
 
@@ -116,13 +131,14 @@ def test_attention_of_any_shape_under_any_mask(backend, form, case):
     conform(case, form)
 
 
-@pytest.mark.parametrize("form", ["pallas_interpret", "triton"])
+@pytest.mark.parametrize("form", ["pallas_interpret", "triton", SIMULATED, "mosaic"])
 @settings(max_examples=3)
 @given(other_cases())
 def test_kernels_of_any_shape(backend, form, cases):
     skip_unless_it_can_run(form, backend)
     for case in cases:
-        conform(case, form)
+        if form in OPERATIONS[case.op].names:
+            conform(case, form, "float16" if "mosaic" in form else "float32")
 
 
 @pytest.mark.core
@@ -214,15 +230,21 @@ def test_queries_line_up_with_their_own_positions(backend, form):
         assert_close(out[:, i, None], reference.attention(q[:, i, None], k, v, key_mask=seen)[0])
 
 
-def test_the_decode_kernel_reads_one_layer_and_nothing_past_a_length(backend):
-    q, k, v = normal(2, 1, 2, 8), normal(3, 2, 300, 1, 8), normal(3, 2, 300, 1, 8, seed=1)
+@pytest.mark.parametrize("form", ["pallas_interpret", SIMULATED])
+@pytest.mark.parametrize(("capacity", "dim"), [(300, 8), (320, 64)])
+def test_the_decode_kernel_uses_one_layer_and_nothing_past_a_length(backend, form, capacity, dim):
+    skip_unless_it_can_run(form, backend)
+    q, k, v = (
+        normal(*shape, seed=n).astype(np.float16)
+        for n, shape in enumerate([(2, 1, 2, dim), *[(3, 2, capacity, 1, dim)] * 2])
+    )
     lengths = np.array([5, 200])
-    filled = np.arange(300) < lengths[:, None]
+    filled = np.arange(capacity) < lengths[:, None]
     expected, _ = reference.attention(q, k[1], v[1], key_mask=filled)
     for cache in (k, v):
         cache[[0, 2]] = cache[1][~filled] = np.nan
-    decode = jax.jit(partial(ops.decode_attention, implementation="pallas_interpret"))
-    assert_close(decode(q, k, v, lengths, layer=1), expected)
+    decode = jax.jit(partial(ops.decode_attention, implementation=form))
+    assert_close(decode(q, k, v, lengths, layer=1), expected, 3e-3)
 
 
 def test_rotary(backend):
@@ -271,5 +293,7 @@ def test_attention_names_the_shapes_that_do_not_fit():
         ops.attention(k, k, k, segment_ids=np.zeros((1, 2)))
     with pytest.raises(InputError, match="one query a row, got 2"):
         ops.decode_attention(k, k, k, [1])
+    with pytest.raises(InputError, match=r"residual in the shape of x, \[1, 2, 2, 4\]"):
+        ops.rms_norm(k, residual=q)
     with pytest.raises(InputError, match="k must be a whole number from 1 to 4"):
         ops.top_k(k, 5)

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "attention.h"
+#include "flash.h"
 #include "linear.h"
 #include "norm.h"
 #include "xla/ffi/api/ffi.h"
@@ -131,6 +132,71 @@ ffi::Error attention(Array qkv, Array cos, Array sin, Indices slots, Indices row
   return ffi::Error::Success();
 }
 
+using Steps = ffi::Span<const int32_t>;
+
+// Fills `call` from what both of its passes are given.
+ffi::Error flash(Flash& call, Array q, Array k, Array v, Indices walks, Indices of_queries,
+                 Indices of_keys, Steps steps, float scale, int64_t tiles) {
+  const int64_t batch = axis(q, 4), heads = axis(q, 3), queries = axis(q, 2), dim = axis(q, 1);
+  const int64_t kv_heads = axis(k, 3), keys = axis(k, 2), length = steps.size() / 4;
+  const int64_t mask_heads = axis(of_queries, 3);
+  const int64_t query_operands = axis(of_queries, 2), key_operands = axis(of_keys, 2);
+  NNJAX_REQUIRE(dim > 0 && dim <= kLargestFlashHead && dim % kPanel == 0);
+  NNJAX_REQUIRE(queries % kTile == 0 && keys % kTile == 0);
+  NNJAX_REQUIRE(heads > 0 && kv_heads > 0 && heads % kv_heads == 0);
+  NNJAX_REQUIRE(shaped(q, {batch, heads, queries, dim}));
+  NNJAX_REQUIRE(shaped(k, {batch, kv_heads, keys, dim}) && shaped(v, {batch, kv_heads, keys, dim}));
+  NNJAX_REQUIRE(mask_heads == 1 || mask_heads == heads);
+  NNJAX_REQUIRE(shaped(of_queries, {batch, mask_heads, query_operands, queries}));
+  NNJAX_REQUIRE(shaped(of_keys, {batch, key_operands, keys}));
+  NNJAX_REQUIRE(shaped(walks, {batch, queries / kTile, 2 + keys / kTile}));
+  for (int64_t n = 0; n < size(walks); ++n) {
+    const bool is_count = n % (2 + keys / kTile) < 2;
+    NNJAX_REQUIRE(walks.typed_data()[n] >= 0 && walks.typed_data()[n] < keys / kTile + is_count);
+  }
+  NNJAX_REQUIRE(length > 0 && length <= kLongestMask);
+  const Step* program = reinterpret_cast<const Step*>(steps.begin());
+  for (int64_t n = 0; n < length; ++n) {
+    const auto [op, a, b, c] = program[n];
+    const int64_t most = op == Op::of_query ? query_operands : op == Op::of_key ? key_operands : n;
+    NNJAX_REQUIRE(op >= Op::constant && op < Op::end);
+    NNJAX_REQUIRE(op == Op::constant || (a >= 0 && a < most));
+    NNJAX_REQUIRE(op < Op::add || (b >= 0 && b < n && c >= 0 && c < n));
+  }
+  NNJAX_REQUIRE(tiles >= 1 && tiles <= kMostTiles);
+
+  call = {batch, heads, kv_heads, queries, keys, dim, q.typed_data(), k.typed_data(),
+          v.typed_data(), walks.typed_data(), scale, program, length, mask_heads, query_operands,
+          key_operands, of_queries.typed_data(), of_keys.typed_data()};
+  return ffi::Error::Success();
+}
+
+ffi::Error flash_forward(Array q, Array k, Array v, Indices walks, Indices of_queries,
+                         Indices of_keys, ffi::Result<Array> out, ffi::Result<Array> log_total,
+                         Steps steps, float scale, int64_t tiles) {
+  Flash call;
+  auto error = flash(call, q, k, v, walks, of_queries, of_keys, steps, scale, tiles);
+  if (error.failure()) return error;
+  NNJAX_REQUIRE(size(*out) == size(q) && size(*log_total) * call.dim == size(q));
+  call.forward(out->typed_data(), log_total->typed_data(), tiles);
+  return ffi::Error::Success();
+}
+
+ffi::Error flash_backward(Array q, Array k, Array v, Indices walks, Indices of_queries,
+                          Indices of_keys, Array dout, Array log_total, Array delta,
+                          ffi::Result<Array> dq, ffi::Result<Array> dk, ffi::Result<Array> dv,
+                          Steps steps, float scale, int64_t tiles) {
+  Flash call;
+  auto error = flash(call, q, k, v, walks, of_queries, of_keys, steps, scale, tiles);
+  if (error.failure()) return error;
+  NNJAX_REQUIRE(size(dout) == size(q) && size(*dq) == size(q));
+  NNJAX_REQUIRE(size(log_total) * call.dim == size(q) && size(delta) == size(log_total));
+  NNJAX_REQUIRE(size(*dk) == size(k) * (call.heads / call.kv_heads) && size(*dv) == size(*dk));
+  call.backward(dout.typed_data(), log_total.typed_data(), delta.typed_data(), dq->typed_data(),
+                dk->typed_data(), dv->typed_data(), tiles);
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 // Only what follows is visible, so that several forms can be loaded side by side.
@@ -158,6 +224,23 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_attention, attention,
                                   .Ret<Array>().Ret<Array>().Ret<Array>().Ret<Bytes>()
                                   .Attr<int64_t>("tiles").Attr<int64_t>("window")
                                   .Attr<float>("scale").Attr<float>("cap"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_flash_forward, flash_forward,
+                              ffi::Ffi::Bind()
+                                  .Arg<Array>().Arg<Array>().Arg<Array>()
+                                  .Arg<Indices>().Arg<Indices>().Arg<Indices>()
+                                  .Ret<Array>().Ret<Array>()
+                                  .Attr<Steps>("steps").Attr<float>("scale")
+                                  .Attr<int64_t>("tiles"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_flash_backward, flash_backward,
+                              ffi::Ffi::Bind()
+                                  .Arg<Array>().Arg<Array>().Arg<Array>()
+                                  .Arg<Indices>().Arg<Indices>().Arg<Indices>()
+                                  .Arg<Array>().Arg<Array>().Arg<Array>()
+                                  .Ret<Array>().Ret<Array>().Ret<Array>()
+                                  .Attr<Steps>("steps").Attr<float>("scale")
+                                  .Attr<int64_t>("tiles"));
 
 extern "C" int nnjax_panel() { return kPanel; }
 

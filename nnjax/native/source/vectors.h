@@ -113,9 +113,20 @@ NNJAX_INLINE Floats exp(Floats x) {
   return x < -87 ? all(0) : x > 88 ? all(INFINITY) : y;
 }
 
+// 2^x for x up to about 0, as a softmax needs: Taylor's series of 2^r to r^6. NaN stays NaN.
+NNJAX_INLINE Floats exp2_of_negative(Floats x) {
+  x = larger(all(-127), x);  // where the exponent's bits are all 0
+  Floats rounded = x + kRounder, r = x - (rounded - kRounder), series = all(1.54035304e-4f);
+  NNJAX_UNROLL
+  for (float c : {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1.0f}) {
+    series = series * r + c;
+  }
+  return series * (Floats)(((Words)rounded + 127) << 23);
+}
+
 NNJAX_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
 
-// In the order of ACTIVATIONS in _library.py.
+// In the order of ACTIVATIONS in library.py.
 enum class Activation { identity, relu, relu_squared, silu, sigmoid, tanh, gelu, gelu_tanh, end };
 
 inline Floats activate(Activation activation, Floats x) {

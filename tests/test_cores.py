@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from nnjax.cli import _cores
+from nnjax import _cores
 
 
 @pytest.mark.parametrize(
