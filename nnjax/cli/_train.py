@@ -120,7 +120,7 @@ def train(
             "--implementation",
             "--kernels",
             metavar="NAME",
-            help="auto, xla, pallas, triton, or pallas_interpret to simulate the GPU kernels.",
+            help="auto, xla, pallas, mosaic, triton, or pallas_interpret to simulate the kernels.",
         ),
     ] = "auto",
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log to TensorBoard too.")] = False,

@@ -32,7 +32,7 @@ def fused(
 
 def obstacle(x: Any, kernel: Any, bias: Any, gate: Any = None, **_: Any) -> str | None:
     """Why the kernel cannot take these shapes."""
-    if kernel.ndim != 2 or (bias is not None and jnp.ndim(bias) > 1):
+    if len(kernel.shape) != 2 or (bias is not None and jnp.ndim(bias) > 1):
         return "it takes one matrix and one bias for all rows"
     if gate is not None and jnp.shape(gate) != (*x.shape[:-1], kernel.shape[1]):
         return "it takes a gate in the shape of the result"

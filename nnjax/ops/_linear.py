@@ -55,11 +55,11 @@ def linear(
             f"A linear map from {kernel.shape[0]} features to {kernel.shape[1]} needs x "
             f"[..., {kernel.shape[0]}]; got {list(jnp.shape(x))}. Check the layer's inputs."
         )
-    bare = activation == "identity" and gate is None
     request = parse(implementation)
-    is_kernel = request.name in LINEAR.names and request.name not in ("plain", "xla")
-    if request.inherited and is_kernel and (bare or isinstance(kernel, Adapted)):
-        implementation = "auto"
+    if request.inherited and request.name not in ("plain", "xla"):
+        bare = activation == "identity" and gate is None
+        if bare or isinstance(kernel, Adapted) or _fused_linear.obstacle(x, kernel, bias, gate):
+            implementation = "auto"
     if isinstance(kernel, Adapted):
         factor = partial(linear, precision=precision, implementation=implementation)
         bias = factor(factor(x, kernel.a), kernel.b, bias)

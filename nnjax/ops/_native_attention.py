@@ -95,17 +95,18 @@ def _run(kernel: Any, results: int, *inputs: Any) -> Arrays:
 
 
 def _forward_in_xla(*inputs: Any) -> Arrays:
-    size, route = _for_xla(*inputs)
-    return _blockwise.forward(size, *inputs[:4], route)
+    q, k, v, scoring, route = inputs
+    size, route = _for_xla(q, k, scoring, route)
+    return _blockwise.forward(size, q, k, v, scoring, route)
 
 
 def _backward_in_xla(*inputs: Any) -> Arrays:
     q, k, v, scoring, (route, _), *rest = inputs
-    size, route = _for_xla(q, k, v, scoring, route)
+    size, route = _for_xla(q, k, scoring, route)
     return _blockwise.backward(size, q, k, v, scoring, (route, None), *rest)[:3]
 
 
-def _for_xla(q: Any, k: Any, v: Any, scoring: Scoring, route: Route) -> tuple[int, Route]:
+def _for_xla(q: Any, k: Any, scoring: Scoring, route: Route) -> tuple[int, Route]:
     """XLA wants larger tiles, and one walk for the whole batch."""
     size = math.gcd(q.shape[1], k.shape[1], 4 * FLASH_TILE)
     return size, plan(route.seen, scoring, len(k), k.shape[1], (size, size), together=True)

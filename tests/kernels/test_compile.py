@@ -109,7 +109,7 @@ def programs():
 
 @needs_plugin
 @needs_triton
-@pytest.mark.sm90
+@pytest.mark.offline
 @pytest.mark.parametrize(
     ("program", "card", "expected"),
     list(programs()),
@@ -129,7 +129,7 @@ def test_whole_models_compile_without_spills_or_gathers(program, card, expected)
 
 @needs_plugin
 @needs_triton
-@pytest.mark.sm90
+@pytest.mark.offline
 def test_gpt2s_whole_step_in_bf16_fits_an_h100():
     [report], kernels = compile_for("gpt2-step")
     assert 16 * 124e6 < report["bytes"] < 25e9
@@ -138,7 +138,7 @@ def test_gpt2s_whole_step_in_bf16_fits_an_h100():
 
 @needs_plugin
 @needs_triton
-@pytest.mark.sm90
+@pytest.mark.offline
 @pytest.mark.acceptance
 @pytest.mark.parametrize(("program", "most"), [("1b-fsdp", 6e9), ("7b-fsdp", 25e9)])
 def test_a_fully_sharded_step_fits_and_gathers_only_weights(program, most):
