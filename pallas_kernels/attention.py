@@ -145,9 +145,8 @@ def _run(
     kernel.__name__ = name
     grid = route.walks.shape[1], kv_heads if fixed.by_key else heads, batch
     run = launch.call(kernel, grid, *by_heads(outputs).values())
-    results = run(
-        route.walks, (by_heads(of_queries) | masks, by_heads(of_keys) | key_ids), operands
-    )
+    arrays = by_heads(of_queries) | masks, by_heads(of_keys) | key_ids
+    results = run(route.walks, arrays, operands)
     return tuple(y.reshape(x.shape) for y, x in zip(results, outputs.values(), strict=True))
 
 

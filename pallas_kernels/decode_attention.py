@@ -63,22 +63,19 @@ def _split_and_join(
 
     if jax.eval_shape(fit_cache, cache[0]).shape != cache[0].shape:  # then copy just the one layer
         cache, layer = tuple(fit_cache(x[layer]) for x in cache), jnp.zeros_like(layer)
-    grouped = fit(
-        q.reshape(batch, kv_heads, -1, dim).astype(cache[0].dtype), 1, 1, _HEADS, FEATURES
-    )
+    grouped = q.reshape(batch, kv_heads, -1, dim).astype(cache[0].dtype)
+    grouped = fit(grouped, 1, 1, _HEADS, FEATURES)
     scoring, *operands = by_name(scoring.map(fit_operand))
 
     splits = min(launch.tiles.rows, pl.cdiv(capacity, columns))
     group, features = q.shape[1] // kv_heads, grouped.shape[3]
-    parts = jax.ShapeDtypeStruct(
-        (splits, batch, kv_heads, group + group % 2, features), jnp.float32
-    )
+    kept = group + group % 2  # 128 threads store two rows of 64 features at a time
+    parts = jax.ShapeDtypeStruct((splits, batch, kv_heads, kept, features), jnp.float32)
     log_totals = jax.ShapeDtypeStruct((splits, *grouped.shape[:-1]), jnp.float32)
     grid = kv_heads, splits, batch
     run = launch.call(_decode_attention, grid, parts, log_totals, scoring=scoring)
-    outs, logs = run(
-        grouped, *map(launch.program.by_heads, cache), spans[:, 0], spans[:, 1] - 1, layer, operands
-    )
+    k, v = map(launch.program.by_heads, cache)
+    outs, logs = run(grouped, k, v, spans[:, 0], spans[:, 1] - 1, layer, operands)
 
     outs, logs = outs[..., :group, :dim], logs[..., :group]
     shares = jnp.exp2(logs - logs.max(axis=0))

@@ -86,15 +86,8 @@ def attention(
     length = jax.core.min_dim(q.shape[1], k.shape[1])
     work = Work("attention", jnp.result_type(q, k, v).name, q.shape[3], length, variant)
     triangle = causal and query_positions is None and q.shape[1] == k.shape[1]
-    more = segment_ids is not None or mask_fn is not None or score_fn is not None
-    if triangle:
-        more |= key_mask is not None
-    else:
-        more |= causal or window is not None
-    masks = _cudnn.Masks(triangle, window, key_mask is not None, more)
-    indices = (
-        None if positions is None or not window else tuple(map(jnp.asarray, _for_both(positions)))
-    )
+    masks = _cudnn.Masks.of(causal, triangle, rules, key_mask, segment_ids)
+    indices = _for_both(positions) if window and positions is not None else None
     return ATTENTION(work, implementation, indices, q, k, v, seen, scoring, masks=masks)
 
 

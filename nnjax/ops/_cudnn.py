@@ -5,12 +5,13 @@ What is assumed of it here was read in `jax.nn.dot_product_attention` and the mo
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
+from nnjax.ops.scoring import Rules
 from pallas_kernels.pairwise import Pairwise, Scoring, interpret
 from pallas_kernels.target import current_target
 from pallas_kernels.visibility import HIDDEN, Visibility, visible_pairs
@@ -25,6 +26,14 @@ class Masks(NamedTuple):
     window: int | None
     by_lengths: bool  # there is a `key_mask`
     by_bias: bool  # there is more than a `key_mask` alone, or than a triangle and its window
+
+    @classmethod
+    def of(cls, causal: bool, triangle: bool, rules: Rules, key_mask: Any, ids: Any) -> Self:
+        """From the arguments of `ops.attention`."""
+        padded, windowed = key_mask is not None, rules.window is not None
+        unknown = any(x is not None for x in (ids, rules.mask_fn, rules.score_fn))
+        ill_matched = padded if triangle else causal or windowed
+        return cls(triangle, rules.window, padded, unknown or ill_matched)
 
 
 def attention(
@@ -47,7 +56,8 @@ def attention(
     if window is None or positions is None:
         return _call(options, q, k, v)
     # cuDNN measures a window in places, which agree with positions that count up one by one.
-    in_step = (jnp.diff(positions[0]) == 1).all() & (positions[0] == positions[1]).all()
+    of_queries, of_keys = map(jnp.asarray, positions)
+    in_step = (jnp.diff(of_queries) == 1).all() & (of_queries == of_keys).all()
     otherwise = partial(_with_a_bias, seen=seen, scoring=scoring, triangle=True)
     return jax.lax.cond(in_step, partial(_call, options), otherwise, q, k, v)
 

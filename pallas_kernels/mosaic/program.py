@@ -6,6 +6,7 @@ spread over the warpgroup's 128 threads.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -167,13 +168,15 @@ class MosaicProgram(Program):
             (plgpu.commit_smem if self.launch.interpret else finish_loads)()
             return carry
 
-        return plgpu.emit_pipeline(
-            take,
-            grid=(stop - start,),
-            in_specs=list(map(spec, matrices)),
-            max_concurrent_steps=self.tiles.stages,
-            init_carry=carry,
-        )(*(view.ref for view in matrices.values()))
+        with _no_card() if self.launch.interpret else nullcontext():
+            run = plgpu.emit_pipeline(
+                take,
+                grid=(stop - start,),
+                in_specs=list(map(spec, matrices)),
+                max_concurrent_steps=self.tiles.stages,
+                init_carry=carry,
+            )
+        return run(*(view.ref for view in matrices.values()))
 
     def _mma(self, total: jax.Array, a: Factor, b: Factor) -> jax.Array:
         if not isinstance(a, jax.Array) and a.shape[1] > 64:  # in parts, to spare the registers
@@ -187,9 +190,8 @@ class MosaicProgram(Program):
         left, right = loaded(a, plgpu.Layout.MMA_LHS), loaded(b, plgpu.Layout.MMA_RHS)
         if self.launch.interpret:  # the interpreter lacks `mma`, so a plain product stands in
             return total + left.astype(b.dtype).astype(jnp.float32) @ right.astype(jnp.float32)
-        return plgpu.mma(
-            total, as_left_factor(a, b.dtype) if isinstance(a, jax.Array) else left, right
-        )
+        left = as_left_factor(a, b.dtype) if isinstance(a, jax.Array) else left
+        return plgpu.mma(total, left, right)
 
     def _layout(self, along: int | None = None) -> Any:
         """Of a tile, or of a vector along its rows or columns."""
@@ -205,6 +207,13 @@ class MosaicProgram(Program):
         by_warp = [(32 * run,)] if rows == 1 else []
         tiling = plgpu.Tiling(((rows, threads * run), *by_warp, (run,)))
         return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+
+
+def _no_card() -> Any:
+    """Hides an older GPU from Pallas, which would choose the copies that it cannot interpret."""
+    device = jax.sharding.AbstractDevice("interpreter", 1, "gpu")
+    mesh = jax.sharding.get_abstract_mesh().update(abstract_device=device)
+    return jax.sharding.use_abstract_mesh(mesh)
 
 
 def _write(ref: Ref, value: jax.Array) -> None:

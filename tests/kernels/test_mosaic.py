@@ -1,6 +1,7 @@
 """What the interpreter's stand-in for `mma` leaves unchecked, and that it would see a race."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,14 @@ import numpy as np
 import pytest
 
 from nnjax import ops
-from nnjax._conformance import CASES, error
+from nnjax._conformance import CASES, TOLERANCES, error
 from tests.helpers import A100, H100, pretend
 
 pytestmark = [
     pytest.mark.core,
     pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic's interpreter needs 0.12"),
 ]
+(GATED,) = (case for case in CASES if str(case) == "linear: SwiGLU")
 
 
 def in_threads(layout, x):
@@ -47,15 +49,22 @@ def test_a_product_becomes_a_left_factor_without_moving_an_entry(shape):
 
 
 def test_the_interpreter_sees_a_copy_overtake_a_load(monkeypatch):
+    from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    (case,) = (case for case in CASES if str(case) == "linear: SwiGLU")
     monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
     with pytest.raises(Exception, match=r"(?i)race|commit_smem"):
-        error(case, "mosaic_interpret", "float16")
-    from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
-
+        error(GATED, "mosaic_interpret", "float16")
     reset_gpu_interpret_mode_state()
+
+
+def test_the_interpreter_works_beside_an_older_card(monkeypatch):
+    from jax.experimental.mosaic.gpu import utils
+
+    card = SimpleNamespace(device_kind=A100, compute_capability="8.0")
+    monkeypatch.setattr(utils, "jex_backend", SimpleNamespace(get_default_device=lambda: card))
+    assert utils._infer_arch() == (8, 0)
+    assert error(GATED, "mosaic_interpret", "float16") < TOLERANCES["float16"]
 
 
 def test_only_hopper_gets_its_own_pipeline():
