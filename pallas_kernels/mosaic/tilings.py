@@ -41,7 +41,7 @@ def decode_attention(dim: int, dtype: Any) -> list[Tiles]:
 
 def linear(width: int, dtype: Any) -> list[Tiles]:
     """The same for any number of inputs."""
-    return [Tiles(128, 128, 4, 2), Tiles(128, 128, 4, 3), Tiles(128, 64, 4, 4)]
+    return [Tiles(128, 64, 4, 3), Tiles(128, 128, 4, 2), Tiles(128, 128, 4, 3)]
 
 
 def norm(width: int, dtype: Any) -> list[Tiles]:

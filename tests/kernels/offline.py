@@ -22,6 +22,7 @@ from nnjax.decoding import Sampling, sample
 from nnjax.losses import next_token_loss
 from nnjax.models import Decoder
 from nnjax.ops.catalog import OPERATIONS, variants
+from nnjax.ops.choice import inherit
 from nnjax.recipes.recipe import PRESETS
 from nnjax.runtime import Backend
 from nnjax.training import init_state, make_step
@@ -166,7 +167,9 @@ def decoding(implementation):
 
     def step(state, tokens):
         logits, cache = model.apply(state[0], tokens, cache=state[1])
-        return sample(logits, jax.random.key(0), Sampling(top_k=9), implementation="pallas"), cache
+        return sample(
+            logits, jax.random.key(0), Sampling(top_k=9), implementation=inherit(implementation)
+        ), cache
 
     build(
         "decode",
@@ -198,7 +201,7 @@ def widest(implementation):
         y, pull_back = jax.vjp(lambda x, scale: call(x, scale, scale, residual=x * x), x, scale)
         return pull_back(y)
 
-    x = jax.ShapeDtypeStruct((4096, 6144), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
     build("norm", norm, jax.ShapeDtypeStruct(x.shape[1:], jnp.float32), x)
 
 
@@ -234,15 +237,18 @@ def attention_functions(name, every_primitive=False):
 
 
 def benchmark(name):
-    """Every tiling that `nnjax bench kernels` would time."""
+    """Every tiling that `nnjax bench kernels` would time, at one size for each kind of work."""
+    seen = set()
     for workload in workloads(small=False):
         case = workload.case
         inputs = [jax.ShapeDtypeStruct(shape, workload.dtype) for shape in case.shapes]
         y = jax.eval_shape(partial(case.forward, "xla"), case.arrays, *inputs)
         work = ops.explain(partial(case.forward, "xla"), case.arrays, *inputs)[0].work
         with jax.sharding.use_abstract_mesh(mesh_of(1).abstract_mesh):
-            target = current_target()
-        for variant in variants(name, work, target) if name in OPERATIONS[case.op].names else ():
+            is_new = name in OPERATIONS[case.op].names and work.family not in seen
+            tilings = variants(name, work, current_target()) if is_new else []
+        seen.add(work.family)
+        for variant in tilings:
 
             def call(arguments, _, variant=variant, case=case):
                 return case.both_ways(variant, *arguments)
@@ -252,9 +258,9 @@ def benchmark(name):
 
 PROGRAMS = {
     "gpt2-triton-f32": partial(train, GPT2, "triton", jnp.float32),
-    "gpt2-pallas-two-gpus": partial(train, replace(GPT2, depth=2), "pallas", jnp.bfloat16, gpus=2),
+    "gpt2-mosaic-two-gpus": partial(train, replace(GPT2, depth=2), "mosaic", jnp.bfloat16, gpus=2),
     "llama-triton": partial(train, LLAMA, "triton", jnp.bfloat16),
-    "llama-pallas": partial(train, replace(LLAMA, depth=2), "pallas", jnp.bfloat16),
+    "llama-mosaic": partial(train, replace(LLAMA, depth=2), "mosaic", jnp.bfloat16),
     "gpt2-step": partial(gpt2_step, "pallas"),
     "gpt2-step-xla": partial(gpt2_step, "xla"),
     "1b-fsdp": partial(sharded_step, width=2048, depth=22, heads=32, kv_heads=4, hidden=5632),

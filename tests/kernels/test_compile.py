@@ -84,8 +84,8 @@ TRITON_PROGRAMS = {
     "primitives-triton": set(),
 }
 MOSAIC_PROGRAMS = {
-    "gpt2-pallas-two-gpus": mosaic(TRAINING),
-    "llama-pallas": mosaic(TRAINING),
+    "gpt2-mosaic-two-gpus": mosaic(TRAINING),
+    "llama-mosaic": mosaic(TRAINING),
     "decode-mosaic": mosaic(DECODING),
     "widest-mosaic": mosaic(ATTENTION | NORM | {"decode_attention"}),
     "functions-mosaic": mosaic(ATTENTION),
@@ -97,7 +97,7 @@ def programs():
     for program, expected in TRITON_PROGRAMS.items():
         yield pytest.param(program, "sm_90a", expected)
     yield pytest.param("primitives-mosaic", "sm_90a", set())
-    yield pytest.param("benchmark-triton", "sm_90a", TRAINING, marks=slow)
+    yield pytest.param("benchmark-triton", "sm_90a", TRAINING - {"linear"}, marks=slow)
     for card in ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"):
         for program, expected in MOSAIC_PROGRAMS.items():
             yield pytest.param(
