@@ -115,7 +115,7 @@ def _backward(launch: Launch, *arguments: Any) -> Arrays:
         compute = partial(_dkv, dk="k" in outputs, dv="v" in outputs)
         return _run("attention_dkv", compute, launch, by_key, inputs, outputs)
 
-    if q.shape[3] <= _WIDEST_FOR_BOTH:
+    if q.shape[3] <= _WIDEST_FOR_BOTH and not launch.tiles.apart:
         return dq, *for_keys(k=k, v=v)
     return dq, *for_keys(k=k), *for_keys(v=v)
 

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 class Tiles:
     """One program's share of the work. Each kernel says what its rows and columns are.
 
-    `stages` is the number of tiles on their way from memory at once.
+    `stages` is the number of tiles on their way from memory at once. With `apart`, attention sums
+    the gradients of k and of v in two kernels, which spares registers and repeats a product.
 
     >>> str(Tiles(128, 64, warps=8, stages=3, backward=Tiles(64, 32)))
     '128x64w8s3+64x32w4s2'
@@ -25,9 +26,10 @@ class Tiles:
     warps: int = 4
     stages: int = 2
     backward: "Tiles | None" = None
+    apart: bool = False
 
     def __str__(self) -> str:
-        label = f"{self.rows}x{self.columns}w{self.warps}s{self.stages}"
+        label = f"{self.rows}x{self.columns}w{self.warps}s{self.stages}" + "a" * self.apart
         return f"{label}+{self.backward}" if self.backward else label
 
     @property

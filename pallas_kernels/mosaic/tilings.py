@@ -20,7 +20,7 @@ def attention(dim: int, dtype: Any) -> list[Tiles]:
         ]
         options = [(128, 3, 64, 3), (128, 2, 64, 2), (64, 4, 64, 4)]
     elif dim <= 128:
-        anywhere = [Tiles(64, 64, 4, 2, Tiles(64, 16, 4, 3)), Tiles(64, 32, 4, 3, Tiles(64, 32))]
+        anywhere = [Tiles(64, 64, 4, 2, Tiles(64, 32, apart=apart)) for apart in (True, False)]
         options = [(128, 2, 64, 2), (64, 4, 64, 4)]
     else:
         anywhere = [Tiles(64, 16, 4, 2, Tiles(64, 16))]
