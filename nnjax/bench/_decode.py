@@ -10,7 +10,6 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from nnjax import formats
@@ -19,7 +18,7 @@ from nnjax.bench._harness import QUICK, Contestant, Pace, contest
 from nnjax.bench._peers import TORCH_DEVICES, attempt
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row, skip
-from nnjax.decoding.generator import shared_start
+from nnjax.decoding.scheduler import shared_start
 from nnjax.errors import NnjaxError
 from nnjax.formats.loading import is_checkpoint
 from nnjax.inference import TextSession
@@ -57,7 +56,7 @@ def run(
     def ours(prompt: Any, count: int) -> Any:
         return session.complete(prompt, max_tokens=count, temperature=0, end_ids=())
 
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(session._generator.params))
+    size = session._resident.weight_bytes
     me = f"nnjax {session.implementation}"
     field: dict[str, _Writer | str] = {me: _Writer(lambda *x: ours(*x).ids, size, 4 * entry)}
     with ExitStack() as stack:

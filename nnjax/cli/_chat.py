@@ -10,28 +10,36 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from nnjax._checks import check_int
+from nnjax._checks import check_choice, check_int
 from nnjax.cli._output import note, open_browser, show
-from nnjax.cli._parts import ImportOption, with_parts
+from nnjax.cli._parts import ImportOption
 from nnjax.cli._runtime import BackendOption, ModelOption, keep_compiled_programs, start_backend
 from nnjax.cli._serve import names_for, run_server
 from nnjax.cli._session import (
+    CacheOption,
+    ChoiceOption,
+    DraftOption,
+    GrammarOption,
     MinPOption,
     PenaltyOption,
+    RegexOption,
+    SchemaOption,
+    SessionFlags,
     TemperatureOption,
     TilesOption,
     TopKOption,
     TopPOption,
     WeightsOption,
-    open_session,
+    constraint_flags,
+    sampling_flags,
 )
 from nnjax.errors import InputError
 
 if TYPE_CHECKING:
-    from nnjax.inference import TextSession
+    from nnjax.inference import Completion, TextSession
 
 Turns = list[dict[str, str]]
-_ALSO_FOR_WEB = ("model", "web", "port", "weights", "tiles", "imports", "backend")
+_ALSO_FOR_WEB = ("model", "web", "port", "weights", "cache", "draft", "tiles", "imports", "backend")
 
 
 def chat(
@@ -42,56 +50,87 @@ def chat(
         int | None, Option(metavar="P", help="With --web.  [default: any free port]")
     ] = None,
     system: Annotated[str, Option(metavar="TEXT", help="A system message.")] = "",
+    mode: Annotated[
+        str,
+        Option(metavar="NAME", help="chat, or continue each line. auto asks how it was taught."),
+    ] = "auto",
     max_tokens: Annotated[int, Option(metavar="N", help="The longest answer.")] = 1024,
-    temperature: TemperatureOption = 0.8,
-    top_k: TopKOption = 0,
-    top_p: TopPOption = 1.0,
-    min_p: MinPOption = 0.0,
-    repetition_penalty: PenaltyOption = 1.0,
+    temperature: TemperatureOption = None,
+    top_k: TopKOption = None,
+    top_p: TopPOption = None,
+    min_p: MinPOption = None,
+    repetition_penalty: PenaltyOption = None,
     seed: Annotated[int | None, Option(metavar="N", help="Repeat a chat.")] = None,
+    schema: SchemaOption = None,
+    regex: RegexOption = None,
+    choice: ChoiceOption = None,
+    grammar: GrammarOption = None,
     weights: WeightsOption = "f32",
+    cache: CacheOption = "f32",
+    draft: DraftOption = None,
     tiles: TilesOption = None,
     imports: ImportOption = None,
     backend: BackendOption = "auto",
 ) -> None:
-    """Talk with a language model. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    """Talk with a language model. Ctrl-C stops an answer, and Ctrl-D leaves.
+
+    Sampling starts from the model's published settings, or else a temperature of 0.8.
+    """
+    flags = SessionFlags(weights, tiles, imports, cache, draft)
     if web:
         from nnjax.serving.settings import Settings
 
         for option in context.command.params:
-            if option.name not in _ALSO_FOR_WEB and context.params[option.name] != option.default:
+            is_given = context.params[option.name] not in (option.default, ())
+            if is_given and option.name not in _ALSO_FOR_WEB:
                 raise InputError(
                     f"With --web, {option.opts[0]} does nothing: the page has its own."
                 )
         settings = Settings(names=names_for(model), slots=2)
-        return run_server(
-            model, settings, port or 0, weights, tiles, backend, imports, open_browser
-        )
+        return run_server(model, settings, port or 0, flags, backend, open_browser)
     if port is not None:
         raise InputError("--port needs --web.")
-    from nnjax.decoding import Sampling
+    from nnjax.decoding.generator import window_stride
+    from nnjax.decoding.sampling import CHAT_TEMPERATURE, Sampling, published_sampling
     from nnjax.inference import TextSession
 
-    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
-    options = asdict(sampling) | {"max_tokens": max_tokens, "seed": seed}
+    given = sampling_flags(temperature, top_k, top_p, min_p, repetition_penalty)
+    given |= constraint_flags(schema, regex, choice, grammar)
     check_int("max_tokens", max_tokens)
+    check_choice("--mode", mode, ("auto", "chat", "continue"))
     where = start_backend(backend, host_devices=1)
     keep_compiled_programs()
-    session = open_session(TextSession, with_parts(model, imports), where, weights, tiles)
+    session = flags.open(TextSession, model, where)
+    options = asdict(published_sampling(session.tokenizer, Sampling(CHAT_TEMPERATURE))) | given
+    options |= {
+        "max_tokens": max_tokens,
+        "seed": seed,
+        "stride": window_stride(session.model.context),
+    }
     session.stream([0], **options)  # which checks them, and does nothing yet
-    start = [{"role": "system", "content": system}] if system else []
+    chats = mode == "chat" or (mode == "auto" and (session.taught_to_chat or bool(system)))
+    if system and not chats:
+        raise InputError("--system is part of a conversation, and --mode continue has none.")
+    if mode == "auto" and not session.taught_to_chat:
+        what = "may not answer sensibly" if chats else "continues each line that you type"
+        note(f"This model was not taught to chat, so it {what}. --mode chooses.")
+    _talk(session, [{"role": "system", "content": system}] if system else [], chats, options)
+    return None
+
+
+def _talk(session: "TextSession", start: Turns, chats: bool, options: dict[str, Any]) -> None:
     turns: Turns = []
     for line in _lines():
         if line == "/reset":
             turns = []
             continue
+        asked = [*turns, {"role": "user", "content": line}]
         try:
-            turns = _fit(session, start, [*turns, {"role": "user", "content": line}], max_tokens)
+            result = _answer(session, start + asked if chats else line, options)
         except InputError as error:
             note(f"error: {error}")
             continue
-        turns.append({"role": "assistant", "content": _answer(session, start + turns, options)})
-    return None
+        turns = [*asked[result.forgotten :], {"role": "assistant", "content": result.text.lstrip()}]
 
 
 def _lines() -> Iterator[str]:
@@ -116,38 +155,22 @@ def _lines() -> Iterator[str]:
             yield as_typed(line)
 
 
-def _fit(session: "TextSession", start: Turns, turns: Turns, max_tokens: int) -> Turns:
-    """The newest turns that leave some of the context for an answer."""
-    from nnjax.data.chat import encode_chat
-
-    context, first = session.model.context, 0
-    room = context - min(max_tokens, context // 4)
-    while (size := len(encode_chat(session.tokenizer, start + turns[first:]))) > room:
-        if first == len(turns) - 1:
-            break
-        first += 2
-    if size > context:
-        raise InputError(
-            f"That makes {size:,} tokens, and the model reads {context:,}. Shorten it."
-        )
-    if first:
-        note("(The oldest messages no longer fit in the model's context.)")
-    return turns[first:]
-
-
-def _answer(session: "TextSession", turns: Turns, options: dict[str, Any]) -> str:
+def _answer(session: "TextSession", prompt: Turns | str, options: dict[str, Any]) -> "Completion":
     """Show the answer as it comes, and return as much as came."""
-    from nnjax.decoding.generator import window_stride
-
-    context, text = session.model.context, ""
+    stream, chats = session.stream(prompt, **options), not isinstance(prompt, str)
+    result = stream.result
+    if result.forgotten:
+        note("(The oldest messages no longer fit in the model's context.)")
     try:
-        for piece in session.stream(turns, stride=window_stride(context), **options):
-            piece = piece if text else piece.lstrip()
-            text += piece
-            show(piece, end="")
+        for piece in stream:
+            is_first = chats and not result.text.removesuffix(piece).strip()
+            show(piece.lstrip() if is_first else piece, end="")
     except KeyboardInterrupt:
         show("")
         note("(Stopped.)")
-    else:
-        show("")
-    return text
+        return result
+    show("")
+    if chats and result.reason == "length":
+        full = len(result.ids) < options["max_tokens"]
+        note("(Cut short: the context is full.)" if full else "(Cut short by --max-tokens.)")
+    return result

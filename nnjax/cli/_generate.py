@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from nnjax.cli._output import show, show_json
-from nnjax.cli._parts import ImportOption, with_parts
+from nnjax.cli._parts import ImportOption
 from nnjax.cli._runtime import (
     BackendOption,
     JsonOption,
@@ -16,15 +16,24 @@ from nnjax.cli._runtime import (
     start_backend,
 )
 from nnjax.cli._session import (
+    CacheOption,
+    ChoiceOption,
+    DraftOption,
+    GrammarOption,
     MinPOption,
     PenaltyOption,
+    RegexOption,
+    SchemaOption,
+    SessionFlags,
     TemperatureOption,
     TilesOption,
     TopKOption,
     TopPOption,
     WeightsOption,
-    open_session,
+    constraint_flags,
+    sampling_flags,
 )
+from nnjax.errors import InputError
 
 
 def generate(
@@ -48,7 +57,13 @@ def generate(
     seed: Annotated[
         int | None, Option(metavar="N", help="Repeat a sample.  [default: random]")
     ] = None,
+    schema: SchemaOption = None,
+    regex: RegexOption = None,
+    choice: ChoiceOption = None,
+    grammar: GrammarOption = None,
     weights: WeightsOption = "f32",
+    cache: CacheOption = "f32",
+    draft: DraftOption = None,
     tiles: TilesOption = None,
     imports: ImportOption = None,
     backend: BackendOption = "auto",
@@ -57,28 +72,31 @@ def generate(
     """Continue a prompt with a language model, and print the continuation."""
     started = time.perf_counter()
     from nnjax.data.text_io import as_typed
-    from nnjax.decoding import Sampling
     from nnjax.inference import TextSession
 
-    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)  # before any download
-    where = start_backend(backend, host_devices=1)
-    keep_compiled_programs()
-    session = open_session(TextSession, with_parts(model, imports), where, weights, tiles)
     options: dict[str, Any] = {
         "max_tokens": max_tokens,
         "stop": stop,
         "stride": stride,
         "seed": seed,
     }
+    options |= sampling_flags(temperature, top_k, top_p, min_p, repetition_penalty)
+    options |= (constraint := constraint_flags(schema, regex, choice, grammar))
+    where = start_backend(backend, host_devices=1)
+    keep_compiled_programs()
+    session = SessionFlags(weights, tiles, imports, cache, draft).open(TextSession, model, where)
     text = as_typed(prompt)  # as in the training text
     given = [{"role": "user", "content": text}] if chat else text
     if json:
-        result = session.complete(given, **options, **asdict(sampling))
+        result = session.complete(given, **options)
         outcome = {"text": result.text, "tokens": len(result.ids), "reason": result.reason}
         run = {"seed": result.seed, "seconds": time.perf_counter() - started, "backend": where.name}
         run |= {"weights": weights, "implementation": session.implementation}
         show_json({"prompt": prompt} | outcome | run | {"telemetry": asdict(session.counts)})
         return
-    for piece in session.stream(given, **options, **asdict(sampling)):
+    stream = session.stream(given, **options)
+    for piece in stream:
         show(piece, end="")
     show("")
+    if stream.result.reason == "length" and any(value is not None for value in constraint.values()):
+        raise InputError("The text ran out of tokens before it was valid. Raise --max-tokens.")

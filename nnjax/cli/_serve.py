@@ -11,9 +11,9 @@ from typer import Option
 
 from nnjax._extras import require
 from nnjax.cli._output import note, show
-from nnjax.cli._parts import ImportOption, with_parts
+from nnjax.cli._parts import ImportOption
 from nnjax.cli._runtime import BackendOption, ModelOption, keep_compiled_programs, start_backend
-from nnjax.cli._session import TilesOption, WeightsOption, open_session
+from nnjax.cli._session import CacheOption, DraftOption, SessionFlags, TilesOption, WeightsOption
 from nnjax.errors import InputError
 
 if TYPE_CHECKING:
@@ -50,6 +50,8 @@ def serve(
         int, Option(metavar="N", help="The longest answer that may be asked for.")
     ] = 16_384,
     weights: WeightsOption = "f32",
+    cache: CacheOption = "f32",
+    draft: DraftOption = None,
     tiles: TilesOption = None,
     imports: ImportOption = None,
     backend: BackendOption = "auto",
@@ -70,7 +72,8 @@ def serve(
         context=context,
         max_tokens=max_tokens,
     )
-    run_server(model, settings, port, weights, tiles, backend, imports, keyless=no_api_key)
+    flags = SessionFlags(weights, tiles, imports, cache, draft)
+    run_server(model, settings, port, flags, backend, keyless=no_api_key)
 
 
 def names_for(source: str) -> list[str]:
@@ -82,10 +85,8 @@ def run_server(
     source: str,
     settings: "Settings",
     port: int,
-    weights: str,
-    tiles: int | None,
+    flags: SessionFlags,
     backend: str,
-    imports: list[str] | None,
     chat: Callable[[str], object] | None = None,
     *,
     keyless: bool = False,
@@ -115,6 +116,6 @@ def run_server(
         where = start_backend(backend, host_devices=1)
         keep_compiled_programs()
         kind: Any = TextSession if chat else open_any
-        session = open_session(kind, with_parts(source, imports), where, weights, tiles)
+        session = flags.open(kind, source, where)
         note("Compiling, so that no request has to.")
         http_server.run(create_app(session, settings), listener, ready)

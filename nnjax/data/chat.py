@@ -1,5 +1,6 @@
 """A conversation as tokens: the prompt that a chat model gets, and the tokens that end its turn."""
 
+import bisect
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,9 +11,12 @@ from nnjax.data._pretrained import PretrainedTokenizer
 from nnjax.data._template import TemplateError, render
 from nnjax.data._tokenizers import Tokenizer
 from nnjax.data.messages import Message, Messages, check_messages, map_texts
+from nnjax.data.records import JSON_LINES
+from nnjax.errors import InputError
 
 PLAIN_STOP = "\nUser:"
 PLACEHOLDER = "Qzxv"  # for a text, to see what a template writes around it
+THINK, END_THINK = "<think>", "</think>"
 QUESTION = {"role": "user", "content": "?"}
 
 
@@ -21,10 +25,66 @@ def has_template(tokenizer: Tokenizer) -> bool:
     return isinstance(tokenizer, PretrainedTokenizer) and bool(tokenizer.chat_template)
 
 
-def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
+def was_taught_to_chat(tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> bool:
+    """Whether a model has a template, or its checkpoint says that it learned conversations."""
+    match metadata:
+        case {"chats": bool(chats)}:
+            return chats or has_template(tokenizer)
+        case {"training": {"texts": list(paths)}}:  # from before checkpoints said so
+            return has_template(tokenizer) or any(
+                str(x).lower().endswith(JSON_LINES) for x in paths
+            )
+    return has_template(tokenizer)
+
+
+def encode_chat(
+    tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any] | None = None
+) -> list[int]:
     """The conversation, up to the start of the assistant's reply."""
-    writer = ChatWriter(tokenizer)
-    return writer.encode(writer.prompt(writer.escape(check_messages(messages))))
+    writer, turns = ChatWriter(tokenizer, variables), check_messages(messages)
+    if not writer.template:
+        try:
+            tokenizer.encode(writer.prompt([turn | {"content": ""} for turn in turns]))
+        except InputError:
+            raise InputError(
+                "This model was not taught to chat: it has no tokens for the lines `User:` and "
+                "`Assistant:` of a conversation. Give it a text to continue instead."
+            ) from None
+    return writer.encode(writer.prompt(writer.escape(turns)))
+
+
+def fit_chat(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    context: int,
+    max_tokens: int,
+    variables: Mapping[str, Any] | None = None,
+) -> tuple[list[int], int]:
+    """`encode_chat` of the newest turns that fit, and how many messages were left out.
+
+    They leave room for an answer, up to a quarter of the context. System messages and the last
+    turn always stay, so the ids may still be too many.
+    """
+    turns, room = check_messages(messages), context - min(max_tokens, context // 4)
+    if len(ids := encode_chat(tokenizer, turns, variables)) <= room:
+        return ids, 0
+
+    def since(start: int) -> list[Message]:
+        return [turn for n, turn in enumerate(turns) if n >= start or turn["role"] == "system"]
+
+    def fits(start: int) -> bool:
+        return len(encode_chat(tokenizer, since(start), variables)) <= room
+
+    starts = [n for n, turn in enumerate(turns) if turn["role"] == "user"] or [0]
+    kept = since(starts[bisect.bisect(starts[:-1], False, key=fits)])
+    return encode_chat(tokenizer, kept, variables), len(turns) - len(kept)
+
+
+def hidden_in_replies(tokenizer: Tokenizer, markup: str = "") -> frozenset[int]:
+    """The special tokens, but for those around reasoning and those that `markup` spells."""
+    controls = tokenizer._controls if isinstance(tokenizer, PretrainedTokenizer) else {}
+    shown = THINK + END_THINK + markup
+    return frozenset(token for spelling, token in controls.items() if spelling not in shown)
 
 
 def reply_ends(tokenizer: Tokenizer) -> tuple[int, ...]:
@@ -59,7 +119,7 @@ class ChatWriter:
 
     def escape(self, turns: list[Message]) -> list[Message]:
         """A reply may hold the tags around its reasoning, even where they are special tokens."""
-        tags = ("<think>", "</think>")
+        tags = THINK, END_THINK
         return [self._escaped(turn, tags if turn["role"] == "assistant" else ()) for turn in turns]
 
     def prompt(self, turns: list[Message]) -> str:

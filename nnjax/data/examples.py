@@ -5,12 +5,19 @@ from typing import Any
 
 from nnjax.data._pretrained import PretrainedTokenizer
 from nnjax.data._tokenizers import Tokenizer
-from nnjax.data.chat import PLACEHOLDER, PLAIN_STOP, QUESTION, ChatWriter, reply_ends
+from nnjax.data.chat import (
+    END_THINK,
+    PLACEHOLDER,
+    PLAIN_STOP,
+    QUESTION,
+    THINK,
+    ChatWriter,
+    reply_ends,
+)
 from nnjax.data.messages import Conversation, Message, Messages, training_messages
 from nnjax.errors import InputError
 
 Example = tuple[list[int], list[bool]]
-_THINK, _END_THINK = "<think>", "</think>"
 
 
 def chat_examples(
@@ -128,7 +135,7 @@ def _answer_text(writer: ChatWriter, history: list[Message], prompt: str, answer
     content, stand_in = answer["content"], answer | {"content": PLACEHOLDER}
     before, found, after = writer.transcript([QUESTION, stand_in]).partition(PLACEHOLDER)
     opening = prompt.removeprefix(before)
-    if opening.strip() == _THINK:
+    if opening.strip() == THINK:
         content = opening + _reasoning_and_answer(answer)
     whole = before + content + after if found else before
     if not whole.startswith(prompt):
@@ -145,20 +152,20 @@ def _answer_text(writer: ChatWriter, history: list[Message], prompt: str, answer
 def _reasoning_and_answer(answer: Message) -> str:
     """For a template whose prompt has opened the reasoning already."""
     content = answer["content"]
-    if _END_THINK in content:
-        return str(content.lstrip().removeprefix(_THINK).lstrip("\n"))
+    if END_THINK in content:
+        return str(content.lstrip().removeprefix(THINK).lstrip("\n"))
     if reasoning := answer.get("reasoning_content"):
-        return f"{reasoning.strip()}\n{_END_THINK}\n\n{content}"
+        return f"{reasoning.strip()}\n{END_THINK}\n\n{content}"
     raise InputError(
-        f"The model's chat template starts each answer with {_THINK}, and this one has no "
-        f'reasoning. Give it "reasoning_content", or start it with {_THINK}{_END_THINK}.'
+        f"The model's chat template starts each answer with {THINK}, and this one has no "
+        f'reasoning. Give it "reasoning_content", or start it with {THINK}{END_THINK}.'
     )
 
 
 def _missing(answer: Message, text: str) -> str | None:
     """The part of an answer that a text lacks. Templates are free with white space."""
     wanted = [
-        ("an answer's text", answer["content"].lstrip().removeprefix(_THINK)),
+        ("an answer's text", answer["content"].lstrip().removeprefix(THINK)),
         ("an answer's reasoning", answer.get("reasoning_content", "")),
     ]
     for call in answer.get("tool_calls", ()):

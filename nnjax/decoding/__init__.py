@@ -1,18 +1,21 @@
 """From a language model to text: sampling, the generation loop, beam search and scoring."""
 
-from nnjax.decoding._beam import beam_search
+from nnjax.decoding._beam import beam_search, translate
 from nnjax.decoding._generate import generate, stream, stream_text
-from nnjax.decoding._score import log_probabilities
-from nnjax.decoding._translate import translate
+from nnjax.decoding._rollout import Sequences, sample_sequences
+from nnjax.decoding._score import log_probabilities, token_log_probabilities
 from nnjax.decoding.sampling import Sampling, sample
 
 __all__ = [
     "Sampling",
+    "Sequences",
     "beam_search",
     "generate",
     "log_probabilities",
     "sample",
+    "sample_sequences",
     "stream",
     "stream_text",
+    "token_log_probabilities",
     "translate",
 ]

@@ -1,23 +1,25 @@
-"""Beam search: the device scores the candidates, and the host keeps the best."""
+"""Beam search, wholly on the device, for a language model or an encoder-decoder."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
+from jax.typing import ArrayLike
 
 from nnjax import ops, runtime
 from nnjax._checks import check_int, check_number
+from nnjax._ids import check_ids
 from nnjax._tree import Params
 from nnjax.decoding.generator import check_prompt, check_vocab
 from nnjax.decoding.runner import Runner, runner_for
-from nnjax.decoding.sampling import without_spare
 from nnjax.errors import InputError, NonFiniteError
 from nnjax.layers.cache import AnyCache, take_rows
-from nnjax.models import LanguageModel
+from nnjax.models import LanguageModel, Seq2Seq
 from nnjax.models.lora import merged
+from nnjax.models.seq2seq import Encoded
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
 from pallas_kernels.launch import power_of_two
@@ -25,10 +27,15 @@ from pallas_kernels.launch import power_of_two
 _MOST_BEAMS = 1024
 
 
+class _Beams(NamedTuple):
+    tokens: jax.Array  # [batch, beams, size], padded with -1
+    scores: jax.Array  # [batch, beams], best first; -inf where there is no beam
+
+
 def beam_search(
     model: LanguageModel,
     params: Params,
-    prompt: ArrayLike,
+    prompt: Any,
     *,
     beams: int = 4,
     max_tokens: int = 50,
@@ -44,9 +51,8 @@ def beam_search(
     counts, and stays in its continuation. The search stops once `beams` of them have ended.
     `vocab` is as in `stream`.
     """
-    check_int("beams", beams, high=_MOST_BEAMS)
+    _check(beams, length_penalty)
     check_int("max_tokens", max_tokens)
-    check_number("length_penalty", length_penalty, at_least=-10, at_most=10)
     model, params = merged(model, params)
     runner, ids = runner_for(model), check_prompt(prompt, model)
     if len(ids) + max_tokens - 1 > model.context:
@@ -54,63 +60,134 @@ def beam_search(
             f"Beam search stays within the context of {model.context} tokens, and the prompt has "
             f"{len(ids)}. Shorten it, or lower max_tokens."
         )
-    backend, counts = runtime.select_backend(backend, 1), counts or Counts()
-    vocab = check_vocab(vocab, model)
-    wanted = min(beams + len(end_ids), vocab)  # from each beam; enough even if some end
+    ends = check_ids(list(end_ids), model.vocab, "End token id")
+    is_end = np.isin(np.arange(check_vocab(vocab, model)), ends)
     size = min(power_of_two(len(ids) + max_tokens - 1, 64), model.context)
-    with runtime.batch(backend, counts=counts) as boundary:
-        params, padded = boundary.put(
-            (params, np.pad(ids, (0, size - len(ids)), constant_values=-1))
-        )
-        best, cache = _begin(runner, wanted, vocab, params, padded)
-        fetched = boundary.fetch(best)
-
-    alive: list[tuple[list[int], float]] = [([], 0.0)]
-    finished: list[tuple[list[int], float]] = []
-    for length in range(1, max_tokens + 1):
-        scores, tokens = (x[: len(alive)] for x in fetched.value)
-        if np.isnan(scores).any():
-            raise NonFiniteError("The model's logits are not finite; its weights are unusable.")
-        totals = np.array([total for _, total in alive])[:, None] + scores
-        survivors, steps = list[tuple[list[int], float]](), []
-        for rank, flat in enumerate(np.argsort(-totals, axis=None, kind="stable")):
-            parent, token = flat // wanted, int(tokens.flat[flat])
-            candidate = [*alive[parent][0], token], float(totals.flat[flat])
-            if token in end_ids or length == max_tokens:
-                finished += [candidate] * (rank < beams)
-            elif len(survivors) < beams:
-                survivors.append(candidate)
-                steps.append((parent, token))
-        if len(finished) >= beams or not (alive := survivors):
-            break
-        with runtime.batch(backend, counts=counts) as boundary:
-            best, cache = _extend(
-                runner, wanted, vocab, params, cache, boundary.put(np.resize(steps, (beams, 2)))
-            )
-            fetched = boundary.fetch(best)
-    scored = [(tokens, total / len(tokens) ** length_penalty) for tokens, total in finished]
-    return sorted(scored, key=lambda pair: -pair[1])[:beams]
+    padded = np.pad(ids, (0, size - len(ids)), constant_values=-1)
+    with runtime.batch(backend, devices=1, counts=counts) as boundary:
+        arguments = boundary.put((params, padded, is_end, max_tokens, np.float32(length_penalty)))
+        fetched = boundary.fetch(_continue(runner, beams, *arguments))
+    (tokens,), (scores,) = fetched.value
+    if np.isnan(scores).any():
+        raise NonFiniteError("The model's logits are not finite; its weights are unusable.")
+    found = zip(tokens, scores.tolist(), strict=True)
+    return [(row[row >= 0].tolist(), score) for row, score in found if score > -np.inf]
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _begin(
-    model: Runner, wanted: int, vocab: int, params: Params, padded: jax.Array
-) -> tuple[tuple, AnyCache | None]:
-    tokens, last = padded[None].clip(0), jnp.sum(padded >= 0) - 1
-    before_last = jnp.arange(len(padded))[None] < last
-    _, cache = model.step(params, tokens, before_last, model.init_cache(params, 1, len(padded)))
-    logits, cache = model.step(params, tokens[:, last, None], None, cache)
-    return _best(logits[:, 0], wanted, vocab), cache
+def translate(
+    model: Seq2Seq,
+    params: Params,
+    source: ArrayLike,
+    *,
+    start: int,
+    end: int,
+    mask: ArrayLike | None = None,
+    beams: int = 1,
+    length_penalty: float = 0.0,
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's targets [batch, beams, context], best first, and their scores [batch, beams].
+
+    A target follows the token `start`, and after its first `end` holds only more of them. Scores
+    are as in `beam_search`, and one beam is greedy decoding. This is a pure function: jit it with
+    the keywords but `mask` fixed.
+    """
+    _check(beams, length_penalty)
+    check_int("start", start, low=0, high=model.vocab - 1)
+    check_int("end", end, low=0, high=model.vocab - 1)
+    keys, values, real = model.encode(params, source, mask=mask)
+    encoded = Encoded(keys.repeat(beams, 1), values.repeat(beams, 1), real.repeat(beams, 0))
+    tokens, scores = _search(
+        partial(model.decode, params, encoded),
+        model.init_cache(len(real) * beams),
+        jnp.full((len(real), beams), start, jnp.int32),
+        is_end=jnp.arange(model.vocab) == end,
+        size=model.context,
+        max_tokens=model.context,
+        length_penalty=length_penalty,
+    )
+    return jnp.where(tokens < 0, end, tokens), scores
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _extend(
-    model: Runner, wanted: int, vocab: int, params: Params, cache: AnyCache, steps: jax.Array
-) -> tuple[tuple, AnyCache]:
-    """Each of `steps` is a beam to continue, and its new token."""
-    logits, cache = model.step(params, steps[:, 1:], None, take_rows(cache, steps[:, 0]))
-    return _best(logits[:, 0], wanted, vocab), cache
+def _check(beams: int, length_penalty: float) -> None:
+    check_int("beams", beams, high=_MOST_BEAMS)
+    check_number("length_penalty", length_penalty, at_least=-10, at_most=10)
 
 
-def _best(logits: jax.Array, wanted: int, vocab: int) -> tuple[jax.Array, jax.Array]:
-    return ops.top_k(without_spare(jax.nn.log_softmax(logits.astype(jnp.float32)), vocab), wanted)
+@partial(jax.jit, static_argnums=(0, 1))
+def _continue(
+    model: Runner,
+    beams: int,
+    params: Params,
+    padded: jax.Array,
+    is_end: jax.Array,
+    max_tokens: jax.Array,
+    length_penalty: jax.Array,
+) -> _Beams:
+    size, last = len(padded), jnp.sum(padded >= 0) - 1
+    before_last = jnp.arange(size)[None] < last
+    _, cache = model.step(
+        params, padded[None].clip(0), before_last, model.init_cache(params, 1, size)
+    )
+    return _search(
+        lambda tokens, cache: model.step(params, tokens, None, cache),
+        take_rows(cache, jnp.zeros(beams, jnp.int32)),
+        jnp.full((1, beams), padded[last], jnp.int32),
+        is_end=is_end,
+        size=size,
+        max_tokens=max_tokens,
+        length_penalty=length_penalty,
+    )
+
+
+def _search(
+    step: Callable[[jax.Array, Any], tuple[jax.Array, Any]],
+    cache: AnyCache,
+    first: jax.Array,
+    *,
+    is_end: jax.Array,
+    size: int,
+    max_tokens: Any,
+    length_penalty: Any,
+) -> _Beams:
+    """The best continuations of the tokens `first` [batch, beams], whose rows `cache` has in order.
+
+    `step(tokens [rows, 1], cache)` gives logits and the new cache. `is_end` has an entry for each
+    id that may be chosen.
+    """
+    (batch, beams), vocab = first.shape, len(is_end)
+    rows = jnp.arange(batch)[:, None]
+
+    def searching(finished: _Beams) -> jax.Array:
+        return finished.scores[:, -1] == -jnp.inf
+
+    def more(carry: Any) -> jax.Array:
+        time, _, _, finished, _ = carry
+        return (time < max_tokens) & searching(finished).any()
+
+    def extend(carry: Any) -> Any:
+        time, last, alive, finished, cache = carry
+        logits, cache = step(last.reshape(-1, 1), cache)
+        scores = jax.nn.log_softmax(logits.astype(jnp.float32)).reshape(batch, beams, -1)
+        totals = alive.scores[..., None] + scores[..., :vocab]
+
+        def best(totals: jax.Array) -> tuple[_Beams, jax.Array, jax.Array]:
+            top, places = ops.top_k(totals.reshape(batch, -1), beams)
+            parents, new = jnp.divmod(places, vocab)
+            return _Beams(alive.tokens[rows, parents].at[..., time].set(new), top), parents, new
+
+        # Of the best candidates, those that end join the finished. The best that do not, go on.
+        leaders, _, new = best(totals)
+        ends = (is_end[new] | (time + 1 == max_tokens)) & searching(finished)[:, None]
+        ended = jnp.where(ends, leaders.scores / jnp.float32(time + 1) ** length_penalty, -jnp.inf)
+        top, order = ops.top_k(jnp.hstack([finished.scores, ended]), beams)
+        top = jnp.where(jnp.isnan(scores).any(axis=(1, 2))[:, None], jnp.nan, top)
+        finished = _Beams(jnp.hstack([finished.tokens, leaders.tokens])[rows, order], top)
+        alive, parents, last = best(jnp.where(is_end, -jnp.inf, totals))
+        return time + 1, last, alive, finished, take_rows(cache, (rows * beams + parents).ravel())
+
+    none = _Beams(
+        jnp.full((batch, beams, size), -1, jnp.int32),
+        jnp.full((batch, beams), -jnp.inf, jnp.float32),
+    )
+    one = none._replace(scores=none.scores.at[:, 0].set(0))
+    return jax.lax.while_loop(more, extend, (0, first, one, none, cache))[3]

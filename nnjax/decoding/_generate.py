@@ -1,6 +1,7 @@
 """Generation as plain functions. Each call uploads host weights; a `TextSession` keeps them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -8,7 +9,9 @@ from numpy.typing import ArrayLike
 from nnjax import runtime
 from nnjax._tree import Params
 from nnjax.data import Tokenizer
-from nnjax.decoding.generator import Generator
+from nnjax.decoding.engine import Resident
+from nnjax.decoding.generator import Generator, check_vocab, checked_request
+from nnjax.decoding.job import Job
 from nnjax.decoding.runner import runner_for
 from nnjax.decoding.sampling import Sampling
 from nnjax.decoding.text import TextStream, check_tokenizer, encode_prompt
@@ -45,12 +48,14 @@ def stream(
     """
     model, params = merged(model, params)
     runner = runner_for(model).patched(patch)
+    request = checked_request(model, prompt, max_tokens, seed, stride)
+    job = Job(replace(request, sampling=Sampling(**sampling)))
     backend, counts = runtime.select_backend(backend, 1), counts or Counts()
     with runtime.batch(backend, counts=counts) as boundary:
-        generator = Generator(runner, boundary.put(params), backend, counts)
-    options: dict[str, Any] = {"max_tokens": max_tokens, "seeds": [seed], "stride": stride}
-    runs = generator.stream([prompt], Sampling(**sampling), run=_RUN, vocab=vocab, **options)
-    return (run.ids[0] for run in runs)
+        resident = Resident(
+            runner, boundary.put(params), check_vocab(vocab, model), backend, counts
+        )
+    return (piece.ids for run in Generator(resident).stream([job], _RUN) for _, piece in run)
 
 
 def generate(model: LanguageModel, params: Params, prompt: ArrayLike, **options: Any) -> list[int]:

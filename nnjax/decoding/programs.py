@@ -1,139 +1,347 @@
-"""The device's side of generation: a window of tokens, a cache that follows it, and two programs.
+"""The device's side of generation: a window of tokens for each row, and a cache that follows it.
 
 The cache holds all of a row's window but its last token. `prefill` restores that after a new
-prompt or a slide of the window, and `decode` draws tokens while it holds.
+prompt or a slide of the window, and `decode` draws tokens while it holds. These are pure functions.
 """
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from nnjax._tree import Params
+from nnjax import ops
+from nnjax._tree import Params, Tree
 from nnjax.decoding.runner import Runner
-from nnjax.decoding.sampling import Sampling, sample, without_spare
-from nnjax.layers.cache import AnyCache, stacks_of, with_stacks
+from nnjax.decoding.sampling import Sampling, choose, penalise
+from nnjax.layers.cache import stacks_of, with_stacks
 
-LONGEST_RUN = 64  # tokens between readbacks
-
-
-class Rules(NamedTuple):
-    """What a call asks for. All are arrays, so other values need no new compilation."""
-
-    sampling: Sampling
-    max_tokens: Any
-    run: Any  # tokens between readbacks
-    stride: Any  # tokens that a window drops when it outgrows the context
-    end_ids: Any  # padded with -1
-    vocab: Any  # the tokenizer's; ids from here on have no text
+LONGEST_RUN = 64  # decode steps between readbacks
+END_IDS = 16  # that the device knows of a row; the host looks for all of them
+NO_TOKEN, NOT_FINITE = -1, -2
 
 
-class Window(NamedTuple):
-    """The text that each row's next token is drawn from."""
+class Rows(NamedTuple):
+    """Each row's text and rules, on axis 0. All are arrays, so other values compile nothing."""
 
-    tokens: Any  # [batch, capacity + 1], filled from the left
-    lengths: Any  # [batch]
-    cached: Any  # [batch], how many of them the cache holds
-    seeds: Any  # [batch]
-
-
-class Output(NamedTuple):
-    """The tokens of the current run. -1 stands for logits that were not finite."""
-
-    ids: jax.Array  # [batch, LONGEST_RUN]
-    log_probabilities: jax.Array
-    drawn: jax.Array  # in this call, for each row alike
-    ended: jax.Array  # [batch]
-
-
-def start(packed: jax.Array) -> tuple[Window, Output]:
-    """From the one array that a call uploads: a window's fields, side by side in each row."""
-    window = Window(packed[:, :-3], packed[:, -3], packed[:, -2], packed[:, -1].view(jnp.uint32))
-    ids = jnp.zeros((len(packed), LONGEST_RUN), jnp.int32)
-    return window, Output(ids, ids.astype(jnp.float32), ids[0, 0], ids[:, 0] > 0)
+    tokens: Any  # [rows, capacity + 1], the window, filled from the left
+    length: Any
+    cached: Any  # how many of the tokens the cache holds
+    drawn: Any
+    max_tokens: Any  # an end token lowers it to `drawn`
+    seed: Any
+    stride: Any  # tokens that the window drops when it outgrows the context
+    end_ids: Any  # [rows, END_IDS], padded with NO_TOKEN
+    sampling: Any  # a `Sampling` of arrays
+    presence_penalty: Any
+    frequency_penalty: Any
+    bias_ids: Any  # [rows, biases], padded with any id
+    biases: Any  # which is then given 0
+    alternatives: Any  # how many of the best tokens are wanted beside each one
 
 
-def resize(model: Runner, rows: int, capacity: int, params: Params, old: AnyCache | None) -> Any:
-    """A cache of this size, which starts as `old`."""
-    new = model.init_cache(params, rows, capacity)
-    if old is None:
-        return new
+class State(NamedTuple):
+    rows: Rows
+    cache: Any  # without its lengths, which `rows` has
+
+
+class Scores(NamedTuple):
+    """Tokens, each with the best ones in its place, and the model's own log-probabilities."""
+
+    ids: Any  # [rows, time], or NO_TOKEN, or NOT_FINITE
+    log_probabilities: Any  # [rows, time, 1 + alternatives]; the token's own comes first
+    alternatives: Any  # [rows, time, alternatives]
+
+
+class Report(NamedTuple):
+    """What has been drawn in a run, which may take several calls of `decode`."""
+
+    drawn: Scores
+    steps: Any
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the programs are compiled for."""
+
+    rows: int
+    capacity: int  # tokens of a row that the cache has room for
+    context: int  # a longer window slides
+    vocab: int  # ids from here on have no text
+    biases: int = 0
+    alternatives: int = 0
+    run: int = LONGEST_RUN
+
+
+def blank_rows(count: int, sizes: Sizes, xp: Any = np) -> Rows:
+    """Rows with nothing to draw, in NumPy or in `jax.numpy`."""
+
+    def zeros(*shape: int, dtype: Any = np.int32) -> Any:
+        return xp.zeros((count, *shape), dtype)
+
+    def per_row(value: float) -> Any:
+        return zeros(dtype=np.float32 if isinstance(value, float) else np.int32) + value
+
+    return Rows(
+        tokens=zeros(sizes.capacity + 1),
+        length=zeros(),
+        cached=zeros(),
+        drawn=zeros(),
+        max_tokens=zeros(),
+        seed=zeros(dtype=np.uint32),
+        stride=zeros(),
+        end_ids=zeros(END_IDS) + NO_TOKEN,
+        sampling=jax.tree.map(per_row, Sampling(temperature=0)),
+        presence_penalty=per_row(0.0),
+        frequency_penalty=per_row(0.0),
+        bias_ids=zeros(sizes.biases),
+        biases=zeros(sizes.biases, dtype=np.float32),
+        alternatives=zeros(),
+    )
+
+
+def start(model: Runner, sizes: Sizes, params: Params, smaller: Any = None) -> tuple[State, Report]:
+    """Blank rows, and a report of nothing. The cache is empty, or starts as a `smaller` one."""
+    cache = _shelved(model.init_cache(params, sizes.rows, sizes.capacity))
 
     def copy(larger: jax.Array, array: jax.Array) -> jax.Array:
         return jax.lax.dynamic_update_slice(larger, array, (0,) * larger.ndim)
 
-    return with_stacks(new, jax.tree.map(copy, stacks_of(new), stacks_of(old)))
-
-
-def widen(capacity: int, kept: bool, window: Window) -> Window:
-    """The window for a larger cache, which has `kept` what the old one held, or is empty."""
-    room = capacity + 1 - window.tokens.shape[1]
-    return window._replace(
-        tokens=jnp.pad(window.tokens, ((0, 0), (0, room))), cached=window.cached * kept
+    if smaller is not None:
+        cache = with_stacks(cache, jax.tree.map(copy, stacks_of(cache), stacks_of(smaller)))
+    shape = sizes.rows, sizes.run
+    nothing = Scores(
+        jnp.full(shape, NO_TOKEN, jnp.int32),
+        jnp.zeros((*shape, 1 + sizes.alternatives), jnp.float32),
+        jnp.zeros((*shape, sizes.alternatives), jnp.int32),
     )
+    return State(blank_rows(sizes.rows, sizes, jnp), cache), Report(nothing, jnp.int32(0))
+
+
+def to_words(places: np.ndarray, new: Rows) -> np.ndarray:
+    """New rows and where they go, as the one array that is uploaded for `admit`."""
+    leaves = jax.tree.leaves((places, new))
+    return np.hstack([leaf.view(np.int32).reshape(len(leaf), leaf[0].size) for leaf in leaves])
+
+
+def admit(rows: Rows, words: jax.Array) -> Rows:
+    """Put new rows in place of old ones."""
+    like, structure = jax.tree.flatten((rows.length, rows))
+    ends = np.cumsum([math.prod(leaf.shape[1:]) for leaf in like])
+    leaves = [
+        jax.lax.bitcast_convert_type(part, leaf.dtype).reshape(len(words), *leaf.shape[1:])
+        for leaf, part in zip(like, jnp.split(words, ends[:-1], axis=1), strict=True)
+    ]
+    places, new = jax.tree.unflatten(structure, leaves)
+    return _put(rows, new, places)
+
+
+def wipe(model: Runner, params: Params, state: State, row: jax.Array) -> State:
+    """Attention gives a stale entry no weight, but a NaN there would still reach its result."""
+    empty = stacks_of(model.init_cache(params, 1, state.cache.capacity))
+    stacks = jax.tree.map(lambda x, new: x.at[:, row].set(new[:, 0]), stacks_of(state.cache), empty)
+    return state._replace(cache=with_stacks(state.cache, stacks))
 
 
 def prefill(
-    model: Runner, size: int, params: Params, rules: Rules, window: Window, cache: AnyCache
-) -> tuple[Window, AnyCache]:
-    """Slide each window that has outgrown the context, and cache up to `size` more of each.
+    model: Runner,
+    sizes: Sizes,
+    size: int,
+    scored: bool,
+    params: Params,
+    state: State,
+    selected: jax.Array,
+) -> tuple[State, Scores | None]:
+    """Cache up to `size` more tokens of each selected row.
 
-    A slide gives every token a new position, so that row is read afresh.
+    `selected` [batch] lists rows, padded with -1; if it is as long as the cache, each is in its own
+    place. If `scored`, it also scores the token that follows each one read.
     """
-    dropped = jnp.where(window.lengths > model.context, rules.stride, 0)
-    tokens = jax.vmap(jnp.roll)(window.tokens, -dropped)
-    lengths, cached = window.lengths - dropped, jnp.where(dropped > 0, 0, window.cached)
-    places = cached[:, None] + jnp.arange(size, dtype=jnp.int32)
-    chunk = jnp.take_along_axis(tokens, places, axis=1, mode="clip")
-    real = places < lengths[:, None] - 1
-    _, filled = model.step(params, chunk, real, replace(cache, lengths=cached))
-    return Window(tokens, lengths, filled.lengths, window.seeds), filled
+    rows = _take(state.rows, selected)
+    places = rows.cached[:, None] + jnp.arange(size, dtype=jnp.int32)
+    real = (places < rows.length[:, None] - 1) & (selected >= 0)[:, None]
+    if not scored:
+        real &= _unfinished(rows)[:, None]
+    chunk = jnp.take_along_axis(rows.tokens, places, axis=1, mode="clip")
+    logits, cache = model.step(params, chunk, real, _in_use(state.cache, rows, selected))
+    scores = None
+    if scored:
+        following = jnp.take_along_axis(rows.tokens, places + 1, axis=1, mode="clip")
+        scores = _score(model, logits.astype(jnp.float32), following, real, rows, sizes)
+    cached = _put(state.rows.cached, rows.cached + real.sum(axis=1, dtype=jnp.int32), selected)
+    return State(state.rows._replace(cached=cached), _shelved(cache)), scores
 
 
 def decode(
-    model: Runner, params: Params, rules: Rules, window: Window, cache: AnyCache, output: Output
-) -> tuple[Window, AnyCache, Output]:
-    """Draw tokens until the run is full, the call is over, or a window outgrows the cache."""
-    rows, places = jnp.arange(len(window.lengths)), jnp.arange(window.tokens.shape[1])
-    real = jnp.where(places < window.lengths[:, None], window.tokens, model.vocab)
-    seen = jnp.zeros((len(rows), model.vocab), bool).at[rows[:, None], real].set(True, mode="drop")
-    until = jnp.minimum((output.drawn // rules.run + 1) * rules.run, rules.max_tokens)
+    model: Runner,
+    sizes: Sizes,
+    params: Params,
+    state: State,
+    report: Report,
+    selected: jax.Array,
+    steps: Any,
+    allowed: Any,
+    guesses: jax.Array | None = None,
+) -> tuple[State, Report]:
+    """Draw a token for each selected row, again and again, until the run has `steps`.
 
-    def draw(logits: jax.Array, seed: jax.Array, seen: jax.Array, drawn: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.key(seed), drawn)
-        return sample(
-            without_spare(logits, rules.vocab),
-            key,
-            rules.sampling,
-            seen=seen,
-            implementation=model.implementation,
+    It stops sooner if the rows have all finished, or one of them outgrows the cache. `allowed`
+    [batch, vocab / 32] has a bit for each token that may be drawn. With `guesses` [batch, n] of the
+    next tokens, padded with NO_TOKEN, one pass gives a token and another for each right guess.
+    """
+
+    def active(rows: Rows) -> jax.Array:
+        return (selected >= 0) & _unfinished(rows)
+
+    def forward(rows: Rows, cache: Any, more: jax.Array) -> tuple[jax.Array, Any]:
+        last = jnp.take_along_axis(rows.tokens, rows.cached[:, None], axis=1, mode="clip")
+        tokens = jnp.hstack([last, more])
+        real = active(rows)[:, None] & (tokens >= 0)
+        logits, cache = model.step(params, tokens.clip(0), real, _in_use(cache, rows, selected))
+        return logits.astype(jnp.float32), _shelved(cache)
+
+    def draw(rows: Rows, report: Report, logits: jax.Array, going: jax.Array) -> Any:
+        token = _next_token(model, rows, logits, allowed)
+        new = _score(model, logits[:, None], token[:, None], going[:, None], rows, sizes)
+        drawn = jax.tree.map(
+            lambda run, one: jax.lax.dynamic_update_slice_in_dim(run, one, report.steps, axis=1),
+            report.drawn,
+            new,
         )
+        return _append(rows, token, going), Report(drawn, report.steps + 1), token
 
-    def more(state: Any) -> jax.Array:
-        window, _, output, _ = state
-        fits = jnp.all(window.lengths <= cache.capacity)
-        return (output.drawn < until) & fits & ~jnp.all(output.ended)
+    def can_step(carry: Any) -> jax.Array:
+        rows, _, report = carry
+        ready = (rows.cached == rows.length - 1) & (rows.length <= sizes.capacity)
+        return (report.steps < steps) & active(rows).any() & (ready | ~active(rows)).all()
 
-    def step(state: Any) -> Any:
-        window, cache, output, seen = state
-        last = jnp.take_along_axis(window.tokens, window.lengths[:, None] - 1, axis=1, mode="clip")
-        logits, cache = model.step(params, last, None, replace(cache, lengths=window.cached))
-        logits = logits[:, 0].astype(jnp.float32)
-        token = jax.vmap(draw, (0, 0, 0, None))(logits, window.seeds, seen, output.drawn)
-        chosen = jnp.arange(model.vocab) == token[:, None]
-        log_probability = jnp.where(chosen, logits, 0).sum(1) - jax.nn.logsumexp(logits, axis=1)
+    def step(carry: Any) -> Any:
+        rows, cache, report = carry
+        logits, cache = forward(rows, cache, rows.tokens[:, :0])
+        rows, report, _ = draw(rows, report, logits[:, 0], active(rows))
+        return rows, cache, report
 
-        tokens = jnp.where(places == window.lengths[:, None], token[:, None], window.tokens)
-        slot = jnp.arange(LONGEST_RUN) == output.drawn % rules.run
-        reported = jnp.where(jnp.isfinite(log_probability), token, -1)
-        output = Output(
-            jnp.where(slot, reported[:, None], output.ids),
-            jnp.where(slot, log_probability[:, None], output.log_probabilities),
-            output.drawn + 1,
-            output.ended | (token[:, None] == rules.end_ids).any(axis=1),
+    def check(rows: Rows, cache: Any, report: Report, guesses: jax.Array) -> Any:
+        logits, cache = forward(rows, cache, guesses)
+        guesses = jnp.pad(guesses, ((0, 0), (0, 1)), constant_values=NO_TOKEN)
+
+        def check_one(carry: Any) -> Any:
+            n, rows, report, going = carry
+            rows, report, token = draw(rows, report, logits[:, n], going)
+            return n + 1, rows, report, going & active(rows) & (token == guesses[:, n])
+
+        first = 0, rows, report, active(rows)
+        _, rows, report, _ = jax.lax.while_loop(lambda carry: carry[3].any(), check_one, first)
+        return rows, cache, report
+
+    own = report._replace(drawn=_take(report.drawn, selected))
+    carry = _take(state.rows, selected), state.cache, own
+    if guesses is None:
+        rows, cache, own = jax.lax.while_loop(can_step, step, carry)
+    else:
+        rows, cache, own = check(*carry, guesses)
+    rows = _slide(rows, sizes.context)
+    report = own._replace(drawn=_put(report.drawn, own.drawn, selected))
+    return State(_put(state.rows, rows, selected), cache), report
+
+
+def _next_token(model: Runner, rows: Rows, logits: jax.Array, allowed: jax.Array) -> jax.Array:
+    """A row's random number depends on its seed and its count of tokens, and on nothing else."""
+    sampling = jax.tree.map(lambda field: field[:, None], rows.sampling)
+    penalties = rows.presence_penalty, rows.frequency_penalty, sampling.repetition_penalty - 1
+    adjusts = jnp.any(jnp.concatenate([x.ravel() for x in (*penalties, rows.biases)]) != 0)
+    logits = jax.lax.cond(adjusts, lambda: _adjusted(rows, logits), lambda: logits)
+    bits = allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+    logits = jnp.where(bits.reshape(len(bits), -1)[:, : model.vocab] == 1, logits, -jnp.inf)
+
+    def uniform(seed: jax.Array, drawn: jax.Array) -> jax.Array:
+        return jax.random.uniform(jax.random.fold_in(jax.random.key(seed), drawn), (1,))
+
+    return choose(logits, jax.vmap(uniform)(rows.seed, rows.drawn), sampling, model.implementation)
+
+
+def _adjusted(rows: Rows, logits: jax.Array) -> jax.Array:
+    """With the biases, and the penalties for what is in the window."""
+    each, places = jnp.arange(len(logits))[:, None], jnp.arange(rows.tokens.shape[1])
+    in_window = places < rows.length[:, None]
+    in_answer = in_window & (places >= (rows.length - rows.drawn)[:, None])
+
+    def count(among: jax.Array) -> jax.Array:
+        return jnp.zeros_like(logits).at[each, rows.tokens].add(among.astype(logits.dtype))
+
+    repeats = count(in_answer)
+    logits = logits.at[each, rows.bias_ids].add(rows.biases)
+    logits -= rows.frequency_penalty[:, None] * repeats
+    logits -= rows.presence_penalty[:, None] * (repeats > 0)
+    return penalise(logits, count(in_window) > 0, rows.sampling.repetition_penalty[:, None])
+
+
+def _score(
+    model: Runner, logits: jax.Array, ids: jax.Array, real: jax.Array, rows: Rows, sizes: Sizes
+) -> Scores:
+    """Of ids [batch, time], where they are `real`, from the logits that came before them."""
+    count, known = sizes.alternatives, logits[..., : sizes.vocab]
+    best = none = jnp.zeros((*ids.shape, count), jnp.int32)
+    if count:
+        best = jax.lax.cond(
+            jnp.any(rows.alternatives > 0),
+            lambda: ops.top_k(known, count, implementation=model.implementation)[1],
+            lambda: none,
         )
-        window = Window(tokens, window.lengths + 1, window.lengths, window.seeds)
-        return window, cache, output, seen | chosen
+    chosen = jnp.take_along_axis(logits, jnp.dstack([ids, best]), axis=2, mode="clip")
+    scores = chosen - jax.nn.logsumexp(logits, axis=2, keepdims=True)
+    ids = jnp.where(jnp.isfinite(scores[..., 0]), ids, NOT_FINITE)
+    return Scores(jnp.where(real, ids, NO_TOKEN), scores, best)
 
-    return jax.lax.while_loop(more, step, (window, cache, output, seen))[:3]
+
+def _append(rows: Rows, token: jax.Array, going: jax.Array) -> Rows:
+    """Add a token to each row that is `going`. The one before it is in the cache by now."""
+    is_next = (jnp.arange(rows.tokens.shape[1]) == rows.length[:, None]) & going[:, None]
+    ends = going & (token[:, None] == rows.end_ids).any(axis=1)
+    return rows._replace(
+        tokens=jnp.where(is_next, token[:, None], rows.tokens),
+        length=rows.length + going,
+        cached=rows.cached + going,
+        drawn=rows.drawn + going,
+        max_tokens=jnp.where(ends, rows.drawn + 1, rows.max_tokens),
+    )
+
+
+def _slide(rows: Rows, context: int) -> Rows:
+    """A window that has outgrown the context drops its start, and so must be read afresh."""
+    over = (rows.length > context) & _unfinished(rows)
+    return rows._replace(
+        tokens=jax.vmap(jnp.roll)(rows.tokens, -rows.stride * over),
+        length=rows.length - rows.stride * over,
+        cached=rows.cached * ~over,
+    )
+
+
+def _unfinished(rows: Rows) -> jax.Array:
+    return rows.drawn < rows.max_tokens
+
+
+def _take(tree: Tree, selected: jax.Array) -> Tree:
+    return jax.tree.map(lambda x: x if len(x) == len(selected) else x[selected.clip(0)], tree)
+
+
+def _put(whole: Tree, part: Tree, selected: jax.Array) -> Tree:
+    def put(x: jax.Array, new: jax.Array) -> jax.Array:
+        if len(x) == len(selected):
+            return new
+        return x.at[jnp.where(selected < 0, len(x), selected)].set(new, mode="drop")
+
+    return jax.tree.map(put, whole, part)
+
+
+def _in_use(cache: Any, rows: Rows, selected: jax.Array) -> Any:
+    """The cache as a model reads it."""
+    whole = all(x.shape[1] == len(selected) for x in jax.tree.leaves(stacks_of(cache)))
+    lengths = jnp.minimum(rows.cached, cache.capacity - 1)  # a finished row may have filled it
+    return replace(cache, lengths=lengths, rows=None if whole else selected.clip(0))
+
+
+def _shelved(cache: Any) -> Any:
+    return replace(cache, lengths=None, rows=None)

@@ -32,6 +32,7 @@ class Runner:
     model: Any
     rewinds: bool  # whether a row can go back to any shorter length, or else only to 0
     patch: Any = None  # a `_Steering`
+    cache_dtype: Any = None  # by default, that of the weights
     keeps_a_cache: ClassVar[bool] = True
 
     @property
@@ -49,7 +50,7 @@ class Runner:
     def init_cache(self, params: Params, rows: int, capacity: int) -> AnyCache:
         unstacked = isinstance(params, dict) and isinstance(params.get("blocks"), list)
         options = {"stacked": False} if unstacked else {}
-        return _model_cache(self.model, rows, capacity, _working_dtype(params), **options)
+        return _model_cache(self.model, rows, capacity, self._dtype(params), **options)
 
     def step(
         self, params: Params, tokens: jax.Array, mask: Any, cache: Any
@@ -64,6 +65,9 @@ class Runner:
         if not accepts(self.model.apply, "probe"):
             raise InputError(f"{type(self.model).__name__} declares no `probe`, so has no points.")
         return replace(self, patch=_Steering(patch))
+
+    def _dtype(self, params: Params) -> Any:
+        return self.cache_dtype or _working_dtype(params)
 
     def _call(self, function: Any, *arguments: Any, **options: Any) -> Any:
         if self.patch is None:
@@ -88,13 +92,13 @@ class _OwnCache(Runner):
     row_axes: tuple[int, ...] = ()
 
     def init_cache(self, params: Params, rows: int, capacity: int) -> AnyCache:
-        own = _model_cache(self.model, rows, capacity, _working_dtype(params))
+        own = _model_cache(self.model, rows, capacity, self._dtype(params))
         return join_layers([self._rows_first(own)], _ONE_LAYER, rows, capacity)
 
     def step(
         self, params: Params, tokens: jax.Array, mask: Any, cache: Any
     ) -> tuple[jax.Array, Any]:
-        fresh = _model_cache(self.model, len(tokens), cache.capacity, _working_dtype(params))
+        fresh = _model_cache(self.model, len(tokens), cache.capacity, self._dtype(params))
         leaves = read_layer(cache.stacks[0], 0, cache, self._rows_first(fresh))
         leaves = [jnp.moveaxis(x, 0, axis) for x, axis in zip(leaves, self.row_axes, strict=True)]
         own = jax.tree.unflatten(jax.tree.structure(fresh), leaves)

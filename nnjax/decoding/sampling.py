@@ -1,6 +1,7 @@
 """Choosing the next token, on the device."""
 
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Self
 
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 
 from nnjax import ops
 from nnjax._checks import check_int, check_number
+from nnjax.errors import InputError
 from nnjax.ops.choice import Requested
 
+CHAT_TEMPERATURE = 0.8  # for a person who chats with a model that names none
 _FEW = 64
 
 
@@ -55,6 +58,15 @@ class Sampling:
         return sampling
 
 
+def published_sampling(tokenizer: Any, otherwise: Sampling) -> Sampling:
+    """What a model's `generation_config.json` asks for. A value that makes no sense is left out."""
+    settings = getattr(tokenizer, "generation", {})
+    for name in (field.name for field in fields(Sampling) if field.name in settings):
+        with suppress(InputError):
+            otherwise = replace(otherwise, **{name: settings[name]})
+    return replace(otherwise, temperature=0) if settings.get("do_sample") is False else otherwise
+
+
 def sample(
     logits: jax.Array,
     key: jax.Array,
@@ -71,56 +83,70 @@ def sample(
     >>> int(sample(jnp.array([5.0, 5.0, 1.0]), jax.random.key(0), Sampling(top_k=1)))
     0
     """
-    logits, vocab = logits.astype(jnp.float32), logits.shape[-1]
-    penalty = sampling.repetition_penalty
+    logits = logits.astype(jnp.float32)
     if seen is not None:
-        logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    greedy = sampling.temperature < 1e-30  # smaller ones vanish in float32
+        logits = penalise(logits, seen, sampling.repetition_penalty)
+    return choose(
+        logits, jax.random.uniform(key, (*logits.shape[:-1], 1)), sampling, implementation
+    )
+
+
+def penalise(logits: jax.Array, seen: jax.Array, penalty: Any) -> jax.Array:
+    """The repetition penalty."""
+    return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+
+def choose(
+    logits: jax.Array, uniform: jax.Array, sampling: Sampling, implementation: Requested
+) -> jax.Array:
+    """The token that a `uniform` number [..., 1] picks from logits [..., vocab].
+
+    A field of `sampling` is one number, or [..., 1] with one for each row. There are up to four
+    ways to pick, and only those that some row needs are run.
+    """
+    vocab, top_k, top_p = logits.shape[-1], sampling.top_k, sampling.top_p
 
     def weigh(logits: jax.Array) -> jax.Array:
         return jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / sampling.temperature)
 
+    def draw(weights: jax.Array, kept: Any = True) -> jax.Array:
+        return _draw(jnp.where(kept & (weights >= sampling.min_p), weights, 0), uniform)
+
     def best() -> jax.Array:
-        return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+        return jnp.argmax(logits, axis=-1, keepdims=True).astype(jnp.int32)
 
     def unranked() -> jax.Array:
-        weights = weigh(logits)
-        return _draw(jnp.where(weights >= sampling.min_p, weights, 0), key)[..., 0]
+        return draw(weigh(logits))
 
     def ranked(count: int, implementation: Requested) -> jax.Array:
         top, order = ops.top_k(logits, count, implementation=implementation)
-        weights = weigh(top)
-        weights = jnp.where(
-            (sampling.top_k == 0) | (jnp.arange(count) < sampling.top_k), weights, 0
-        )
+        weights = jnp.where((top_k == 0) | (jnp.arange(count) < top_k), weigh(top), 0)
         totals = jnp.cumsum(weights, axis=-1)
-        last = jnp.sum(totals < sampling.top_p * totals[..., -1:], axis=-1, keepdims=True)
-        weights = jnp.where((jnp.arange(count) <= last) & (weights >= sampling.min_p), weights, 0)
-        return jnp.take_along_axis(order, _draw(weights, key), axis=-1)[..., 0]
+        last = jnp.sum(totals < top_p * totals[..., -1:], axis=-1, keepdims=True)
+        return jnp.take_along_axis(order, draw(weights, jnp.arange(count) <= last), axis=-1)
 
     def cut() -> jax.Array:
         weights, every = weigh(logits), jnp.ones_like(logits)
         weights *= jax.lax.cond(
-            sampling.top_k > 0,
-            lambda: _best_until(logits, every, sampling.top_k),
+            jnp.any(top_k > 0),
+            lambda: (top_k == 0) | _best_until(logits, every, top_k),
             lambda: every > 0,
         )
-        kept = _best_until(logits, weights, sampling.top_p * weights.sum(axis=-1, keepdims=True))
-        return _draw(jnp.where(kept & (weights >= sampling.min_p), weights, 0), key)[..., 0]
+        kept = _best_until(logits, weights, top_p * weights.sum(axis=-1, keepdims=True))
+        return draw(weights, kept)
 
     ways: list[Any] = [best, unranked, partial(ranked, vocab, "plain")]
     if vocab > 4 * _FEW:
         ways[2:] = cut, partial(ranked, _FEW, implementation)
-    few = (sampling.top_k > 0) & (sampling.top_k <= _FEW)
-    way = jnp.where(
-        (sampling.top_k == 0) & (sampling.top_p == 1), 1, jnp.where(few, len(ways) - 1, 2)
-    )
-    return jax.lax.switch(jnp.where(greedy, 0, way), ways)
-
-
-def without_spare(logits: jax.Array, vocab: Any) -> jax.Array:
-    """Rule out the ids from `vocab` on, with which some models pad their head."""
-    return jnp.where(jnp.arange(logits.shape[-1]) < vocab, logits, -jnp.inf)
+    greedy = sampling.temperature < 1e-30  # smaller ones vanish in float32
+    few = (top_k > 0) & (top_k <= _FEW)
+    way = jnp.select([greedy, (top_k == 0) & (top_p == 1), few], [0, 1, len(ways) - 1], 2)
+    if way.size == 1:
+        return jax.lax.switch(way.reshape(()), ways)[..., 0]
+    token = zeros = jnp.zeros(uniform.shape, jnp.int32)
+    for n, pick in enumerate(ways):
+        token = jnp.where(way == n, jax.lax.cond(jnp.any(way == n), pick, lambda: zeros), token)
+    return token[..., 0]
 
 
 def _best_until(logits: jax.Array, mass: jax.Array, target: Any) -> jax.Array:
@@ -145,10 +171,10 @@ def _best_until(logits: jax.Array, mass: jax.Array, target: Any) -> jax.Array:
     return (ranks > floor) | (level & (equals_before * mass < missing))
 
 
-def _draw(weights: jax.Array, key: jax.Array) -> jax.Array:
+def _draw(weights: jax.Array, uniform: jax.Array) -> jax.Array:
     """The first entry whose running total passes a uniform share of the whole: [..., 1]."""
     # Summed in parallel, the totals may wobble, so an entry with no weight is ruled out by name.
     totals = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), -1)
     whole = totals.max(axis=-1, keepdims=True)
-    passed = totals >= whole * jax.random.uniform(key, whole.shape)
+    passed = totals >= whole * uniform
     return jnp.argmax(passed, axis=-1, keepdims=True).astype(jnp.int32)

@@ -1,10 +1,10 @@
 """Between text and ids: starting a prompt, and turning a stream of ids into one of text."""
 
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Collection, Sequence
+from typing import Any, Self
 
 from nnjax.data import PretrainedTokenizer, Tokenizer
-from nnjax.data.chat import PLAIN_STOP, has_template
+from nnjax.data.chat import PLAIN_STOP, has_template, hidden_in_replies
 from nnjax.errors import InputError
 
 _LOOKBACK = 8  # tokens
@@ -50,23 +50,34 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 
 class TextStream:
-    """Ids in, text out. No piece ends inside a character or holds any part of a stop string."""
+    """Ids in, text out. No piece ends inside a character or holds any part of a stop string.
+
+    Of a tokenizer it needs only `decode`. The `hidden` ids have no text.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str] = ()
+        self,
+        tokenizer: Any,
+        prompt: Sequence[int],
+        stops: Sequence[str] = (),
+        hidden: Collection[int] = (),
     ) -> None:
-        self.tokenizer, self.stops, self.stopped = tokenizer, stops, False
+        self.tokenizer, self.stops, self.stopped, self._hidden = tokenizer, stops, False, hidden
         # Some tokenizers drop the space that starts a text, so new ids are decoded after old ones.
         self._before, self._new = _last_characters(tokenizer, prompt), list[int]()
         self._held = ""  # might be the start of a stop string
         self._unwanted = ""  # at the start
 
     @classmethod
-    def reply(cls, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> Self:
-        """An answer in a chat. It is a text of its own, without the space after the prompt."""
+    def reply(cls, tokenizer: Tokenizer, stops: Sequence[str] = (), markup: str = "") -> Self:
+        """An answer in a chat. It is a text of its own, without the space after the prompt.
+
+        Special tokens are left out, but for those that `markup` spells.
+        """
+        hidden = hidden_in_replies(tokenizer, markup)
         if has_template(tokenizer):
-            return cls(tokenizer, [], stops)
-        stream = cls(tokenizer, [], [*stops, PLAIN_STOP])
+            return cls(tokenizer, [], stops, hidden)
+        stream = cls(tokenizer, [], [*stops, PLAIN_STOP], hidden)
         stream._unwanted = " "
         return stream
 
@@ -74,7 +85,7 @@ class TextStream:
         """The text that these ids settle. With `last`, nothing is held back."""
         if self.stopped:
             return ""
-        self._new += ids
+        self._new += [token for token in ids if token not in self._hidden]
         new = self._new_text()
         text = self._held + new.removeprefix(self._unwanted)
         if not (last or self._is_settled(new) or any(stop in text for stop in self.stops)):
@@ -85,9 +96,7 @@ class TextStream:
         if found := [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)[1]]  # the first to be complete, however the ids were grouped
-        starts = range(max(len(text) - max(map(len, self.stops), default=0), 0), len(text))
-        open_ends = (i for i in starts if any(stop.startswith(text[i:]) for stop in self.stops))
-        cut = len(text) if last else next(open_ends, len(text))
+        cut = len(text) if last else open_end(text, self.stops)
         self._held = text[cut:]
         return text[:cut]
 
@@ -105,6 +114,12 @@ class TextStream:
         ):
             return False
         return not text.endswith("\ufffd")
+
+
+def open_end(text: str, markers: Sequence[str]) -> int:
+    """Where the end of a text could be the start of a marker, or else its length."""
+    starts = range(max(len(text) - max(map(len, markers), default=0), 0), len(text))
+    return next((i for i in starts if any(m.startswith(text[i:]) for m in markers)), len(text))
 
 
 def _last_characters(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -38,6 +39,7 @@ class ForeignModel:
     open: Callable[[], Reader]
     tokenizer: Callable[[], Tokenizer | None] = lambda: None
     metadata: dict[str, Any] = field(default_factory=dict)
+    files: Callable[[], list[Path]] = list  # all that its weights depend on, if that is known
 
     def reader(self) -> Reader:
         """One that refuses weights that are not finite."""

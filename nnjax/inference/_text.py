@@ -3,9 +3,9 @@
 import math
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +13,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnjax import decoding, runtime
-from nnjax._checks import check_int
+from nnjax._checks import check_choice, check_int
 from nnjax._tree import Params
-from nnjax.data.chat import encode_chat, reply_ends
+from nnjax.data.chat import encode_chat, fit_chat, reply_ends, was_taught_to_chat
 from nnjax.data.messages import Messages, check_messages
-from nnjax.decoding.generator import Generator, check_prompt
+from nnjax.decoding.constraints import Grammar, Vocabulary
+from nnjax.decoding.engine import Resident
+from nnjax.decoding.generator import Generator, check_prompt, check_vocab, checked_request
+from nnjax.decoding.job import Job
 from nnjax.decoding.programs import LONGEST_RUN
 from nnjax.decoding.runner import Runner, runner_for
+from nnjax.decoding.speculation import LOOKUP
 from nnjax.decoding.text import TextStream, encode_prompt
 from nnjax.errors import InputError
-from nnjax.inference._engine import Engine, Options
-from nnjax.inference.resident import Source, open_model, upload
+from nnjax.inference._packer import Options, Packer
+from nnjax.inference.resident import Opened, Source, open_model, upload
 from nnjax.layers.probes import Patches
 from nnjax.models.language import features_of, is_language_model, logits_of
 from nnjax.runtime import Backend
@@ -32,6 +36,7 @@ from nnjax.telemetry import Counts
 Prompt = Messages | Sequence[int]  # a text, a conversation, or ids
 _MOST_PROMPTS = 256
 _STOP_RUN = 8
+_CACHE_DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}
 _RUN_BYTES = 600_000_000  # of weights, read between a stream's readbacks: about 20 ms on a CPU
 
 
@@ -40,7 +45,8 @@ class Completion:
     """One prompt's result. `reason` is `stop` for an end token or a stop string, else `length`.
 
     `ids` are all that were drawn, with those that ended it. Their `log_probabilities`, if asked
-    for, are the model's own, before any sampling rule.
+    for, are the model's own, before any sampling rule. `forgotten` counts the oldest messages of a
+    conversation that did not fit in the context.
     """
 
     seed: int
@@ -48,6 +54,17 @@ class Completion:
     ids: list[int] = field(default_factory=list)
     log_probabilities: list[float] | None = None
     reason: str = "length"
+    forgotten: int = 0
+
+
+class Stream(Iterator[str]):
+    """Pieces of text. `result` fills as they are taken."""
+
+    def __init__(self, result: Completion, pieces: Iterator[str]) -> None:
+        self.result, self._pieces = result, pieces
+
+    def __next__(self) -> str:
+        return next(self._pieces)
 
 
 class TextSession:
@@ -59,16 +76,21 @@ class TextSession:
     `weights` is `f32`, `bf16` or `int8`. `implementation` is `native`, the CPU kernels; `xla`; or
     `auto`, which leaves its choice in `implementation` and `implementation_reason`. The native
     kernels share each layer among up to `tiles` threads, with the same results for any number.
+    `cache` is `f32` or `bf16`. `draft` turns on speculative decoding, which gives the same text: it
+    is `"lookup"`, to guess from the prompt, or the source of a smaller model with the same
+    tokenizer. `keep_packed` keeps a Hugging Face model's packed weights on disk for the next start.
 
     A prompt is a text, its ids, or a conversation: a list of `{"role": ..., "content": ...}`.
     The methods that generate take `Sampling`'s fields, and:
-        max_tokens: the most to draw, 200 by default. It may exceed the context.
+        max_tokens: the most to draw, 200 by default. A reply also ends when the context is full.
         seed: repeats a sample; for a list of prompts, one for all or a list. By default, random.
         stop: a string or a list of them. The text ends before the first, or at an end token.
         end_ids: the end tokens, by default the model's own and, in a conversation, the one with
             which its template ends an answer.
         stride: past the context, the tokens that the window drops at once. 1 is exact, and reads
             the window afresh for every token; n does so n times less often.
+        schema, regex, choices, grammar: one of them constrains the text. A JSON schema, a regular
+            expression, a list of texts, or a grammar in Lark or GBNF.
         log_probabilities: whether `complete` brings those back too.
         patch: steers each step, as in `nnjax.probe`. Such a call is compiled anew, and shares no
             cache with any other.
@@ -89,19 +111,36 @@ class TextSession:
         *,
         tiles: int = 1,
         implementation: str = "auto",
+        cache: str = "f32",
+        draft: Source | None = None,
+        keep_packed: bool = False,
     ) -> None:
         options = Options(weights, tiles, implementation)
+        check_choice("cache", cache, tuple(_CACHE_DTYPES))
         self.backend, self.counts = runtime.select_backend(backend, 1), Counts()
+
+        def place(opened: Opened) -> tuple[Resident, Packer]:
+            calls = partial(_every_call, runner_for(opened.model))
+            packer = Packer(opened.model, self.backend, options, calls)
+            params = upload(opened, self.backend, self.counts, packer, keep=keep_packed)
+            runner = replace(runner_for(packer.model), cache_dtype=_CACHE_DTYPES[cache])
+            vocab = check_vocab(opened.tokenizer.vocab_size, runner)
+            return Resident(runner, params, vocab, self.backend, self.counts), packer
+
         opened = open_model(source, is_language_model, "a language model")
+        guesser = _open_draft(draft, opened)
         self.model, self.tokenizer = opened.model, opened.tokenizer
-        engine = Engine(
-            self.model, self.backend, options, partial(_every_call, runner_for(self.model))
+        self.taught_to_chat = was_taught_to_chat(self.tokenizer, opened.metadata)
+        self._resident, packer = place(opened)
+        self.implementation, self.implementation_reason = packer.name, packer.reason
+        self._draft = (
+            replace(place(guesser)[0], vocab=self._resident.vocab)
+            if isinstance(guesser, Opened)
+            else guesser
         )
-        self.implementation, self.implementation_reason = engine.name, engine.reason
-        params = upload(opened, self.backend, self.counts, engine)
-        self._generator = Generator(runner_for(engine.model), params, self.backend, self.counts)
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
-        self._stream_run = min(max(_RUN_BYTES // size, 1), LONGEST_RUN)
+        self._generator = Generator(self._resident, self._draft)
+        self._vocabulary = Vocabulary(self.tokenizer, self._resident.vocab)
+        self._stream_run = min(max(_RUN_BYTES // self._resident.weight_bytes, 1), LONGEST_RUN)
 
     def generate(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
         """The continuation of a prompt, or a list of them for a list of prompts."""
@@ -116,9 +155,10 @@ class TextSession:
             pass
         return results[0] if single else results
 
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """The continuation in pieces, which join to what `generate` gives."""
-        return self._start([prompt], streamed=True, **options)[1]
+        (result,), pieces = self._start([prompt], streamed=True, **options)
+        return Stream(result, pieces)
 
     def chat(self, messages: Messages, **options: Any) -> str:
         """The reply to a user's text, or to a conversation."""
@@ -126,7 +166,7 @@ class TextSession:
 
     def beam_search(self, prompt: Prompt, **options: Any) -> list[tuple[str, float]]:
         """Continuations and their scores, best first. See `decoding.beam_search`."""
-        ids = self._encode(prompt)
+        ids, _ = self._encode(prompt, options.get("max_tokens", 50))
         options.setdefault("end_ids", self._ends(prompt))
         options.setdefault("vocab", self.tokenizer.vocab_size)
         found = self._decode(decoding.beam_search, ids, **options)
@@ -139,7 +179,8 @@ class TextSession:
 
     def log_probabilities(self, text: Prompt) -> NDArray[np.float32]:
         """Of each token but the first. See `decoding.log_probabilities`."""
-        return self._decode(decoding.log_probabilities, self._encode(text))
+        ids = encode_chat(self.tokenizer, text) if _is_conversation(text) else self._encode(text)[0]
+        return self._decode(decoding.log_probabilities, ids)
 
     def perplexity(self, text: Prompt) -> float:
         """`exp` of the mean loss of each token but the first."""
@@ -160,77 +201,89 @@ class TextSession:
         stride: int = 1,
         log_probabilities: bool = False,
         patch: Patches | None = None,
+        schema: Any = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
+        grammar: str | None = None,
         **sampling: Any,
     ) -> tuple[list[Completion], Iterator[str]]:
         """Check the arguments now. The results fill as the pieces of text are taken."""
         check_int("The number of prompts", len(prompts), high=_MOST_PROMPTS)
-        rows, stops = list(map(self._encode, prompts)), _stops(stop)
-        texts = [self._text(each, row, stops) for each, row in zip(prompts, rows, strict=True)]
-        ends = [self._ends(each) if end_ids is None else end_ids for each in prompts]
-        seeds = _seeds(seed, len(rows))
+        check_int("max_tokens", max_tokens, low=0)
+        stops, rules = _stops(stop), decoding.Sampling(**sampling)
+        constraint = self._vocabulary.grammar(
+            schema=schema, regex=regex, choices=choices, grammar=grammar
+        )
+        results: dict[Job, Completion] = {}
+        for prompt, own_seed in zip(prompts, _seeds(seed, len(prompts)), strict=True):
+            ids, forgotten = self._encode(prompt, max_tokens)
+            room = self.model.context - len(ids) if _is_conversation(prompt) else max_tokens
+            ends = self._ends(prompt) if end_ids is None else end_ids
+            request = replace(
+                checked_request(self.model, ids, min(max_tokens, room), own_seed, stride, ends),
+                sampling=rules,
+                grammar=constraint,
+                alternatives=0 if log_probabilities else None,
+            )
+            job = Job(request, self._text(prompt, ids, stops, constraint))
+            scores = list[float]() if log_probabilities else None
+            results[job] = Completion(own_seed, log_probabilities=scores, forgotten=forgotten)
+
         run = self._stream_run if streamed else LONGEST_RUN
-        if any(
-            text.stops for text in texts
-        ):  # only the host sees one, and the rest of that run is wasted
+        if any(job.text and job.text.stops for job in results):
+            # Only the host sees a stop string, and the rest of that run is wasted.
             run = min(run, max(self._stream_run, _STOP_RUN))
         generator = self._generator
         if patch:
-            steered = generator.model.patched(patch)
-            generator = Generator(steered, generator.params, self.backend, self.counts)
-        runs = generator.stream(
-            rows,
-            decoding.Sampling(**sampling),
-            max_tokens=max_tokens,
-            seeds=seeds,
-            end_ids=min(ends, key=len),  # those that all rows share; `_take` finds the rest
-            vocab=self.tokenizer.vocab_size,
-            stride=stride,
-            run=run,
-            log_probabilities=log_probabilities,
-        )
-        results = [
-            Completion(seed, log_probabilities=[] if log_probabilities else None) for seed in seeds
-        ]
+            generator = Generator(
+                replace(self._resident, model=self._resident.model.patched(patch))
+            )
 
         def pieces() -> Iterator[str]:
-            for run in runs:
-                for n, (result, text) in enumerate(zip(results, texts, strict=True)):
-                    before = len(result.ids)
-                    yield _take(result, text, run.ids[n], ends[n])
-                    if result.log_probabilities is not None and run.log_probabilities:
-                        taken = len(result.ids) - before
-                        result.log_probabilities += run.log_probabilities[n][:taken]
-                if all(result.reason == "stop" for result in results):
-                    break
-            runs.close()  # which hands the cache back
-            for result, text in zip(results, texts, strict=True):
-                result.text += (rest := text.add([], last=True))
-                result.reason = "stop" if text.stopped else result.reason
-                yield rest
+            for news in generator.stream(list(results), run):
+                for job, piece in news:
+                    result = results[job]
+                    result.text += piece.text
+                    result.ids += piece.ids
+                    result.reason = piece.reason or result.reason
+                    if result.log_probabilities is not None:
+                        result.log_probabilities += [score for (_, score), *_ in piece.scores]
+                    yield piece.text
 
-        return results, filter(None, pieces())
+        return list(results.values()), filter(None, pieces())
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def _encode(self, prompt: Any, max_tokens: int = 0) -> tuple[list[int], int]:
+        """The ids, and how many of a conversation's messages had to be left out."""
         if _is_conversation(prompt):
-            return encode_chat(self.tokenizer, prompt)
+            ids, forgotten = fit_chat(self.tokenizer, prompt, self.model.context, max_tokens)
+            if len(ids) >= self.model.context:
+                raise InputError(
+                    f"The last turn, with any system message, makes {len(ids):,} tokens, and the "
+                    f"model reads {self.model.context:,} with its answer. Shorten it."
+                )
+            return ids, forgotten
         if isinstance(prompt, str):
-            return encode_prompt(self.tokenizer, prompt)
+            return encode_prompt(self.tokenizer, prompt), 0
         if not isinstance(prompt, list | tuple | range | np.ndarray | jax.Array):
             raise InputError(f"A prompt is a text, its ids or a conversation; got {prompt!r:.80}.")
-        return check_prompt(prompt, self.model)
+        return check_prompt(prompt, self.model), 0
 
     def _ends(self, prompt: Any) -> Sequence[int]:
         if _is_conversation(prompt):
             return reply_ends(self.tokenizer)
         return getattr(self.tokenizer, "end_ids", ())
 
-    def _text(self, prompt: Any, ids: list[int], stops: Sequence[str] = ()) -> TextStream:
+    def _text(
+        self, prompt: Any, ids: list[int], stops: Sequence[str] = (), grammar: Grammar | None = None
+    ) -> TextStream:
+        if grammar:
+            return grammar.text(stops)
         if _is_conversation(prompt):
             return TextStream.reply(self.tokenizer, stops)
         return TextStream(self.tokenizer, ids, stops)
 
     def _decode(self, function: Callable[..., Any], ids: list[int], **options: Any) -> Any:
-        model, params = self._generator.model.model, self._generator.params
+        model, params = self._resident.model.model, self._resident.params
         return function(model, params, ids, backend=self.backend, counts=self.counts, **options)
 
 
@@ -243,22 +296,28 @@ def _every_call(runner: Runner, params: Params) -> Any:
     )
 
 
-def _take(result: Completion, text: TextStream, ids: list[int], ends: Sequence[int]) -> str:
-    """Add a run to a result, up to whatever ends it, and return the new text."""
-    piece, end = "", next((at + 1 for at, token in enumerate(ids) if token in ends), len(ids))
-    ids = ids[:end]
-    for group in [[token] for token in ids] if text.stops else [ids]:
-        if result.reason == "stop" or not group:
-            break
-        result.ids += group
-        piece += text.add(group[:-1] if group[-1] in ends else group)
-        if text.stopped or group[-1] in ends:
-            result.reason = "stop"
-    result.text += piece
-    return piece
+def _open_draft(draft: Source | None, target: Opened) -> Opened | str | None:
+    if draft is None:
+        return None
+    if not runner_for(target.model).rewinds:
+        raise InputError(
+            "Speculation takes wrong guesses back, and this model's cache cannot rewind. "
+            "Leave draft out."
+        )
+    if isinstance(draft, str) and draft == LOOKUP:
+        return LOOKUP
+    opened = open_model(draft, is_language_model, "a language model")
+    ids = range(min(target.tokenizer.vocab_size, target.model.vocab))
+    sample = ids[:: len(ids) // 256 + 1]
+    fits = min(opened.tokenizer.vocab_size, opened.model.vocab) >= len(ids)
+    if not (fits and opened.tokenizer.decode(sample) == target.tokenizer.decode(sample)):
+        raise InputError(
+            f"The draft model has another tokenizer. Choose one of the same family, or {LOOKUP!r}."
+        )
+    return opened
 
 
-def _is_conversation(prompt: Any) -> bool:
+def _is_conversation(prompt: Any) -> TypeGuard[Messages]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 

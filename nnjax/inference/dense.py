@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from nnjax import formats, runtime
 from nnjax._tree import Params, map_named, parameter_shapes, restore
 from nnjax.errors import InputError, NonFiniteError
-from nnjax.inference._engine import Engine, Options
+from nnjax.inference._packer import Options, Packer
 from nnjax.models import MLP
 from nnjax.models.from_reference import to_jax
 from nnjax.reference import Network
@@ -49,16 +49,16 @@ class DenseSession:
         options = Options(weights, tiles, implementation)
         self.backend, self.counts = runtime.select_backend(backend, 1), Counts()
         self.model, params = _open(source)
-        engine = Engine(
+        packer = Packer(
             self.model,
             self.backend,
             options,
             lambda params: self.model.apply(params, np.zeros((1, self.model.sizes[0]), np.float32)),
         )
-        self.implementation, self.implementation_reason = engine.name, engine.reason
+        self.implementation, self.implementation_reason = packer.name, packer.reason
         with runtime.batch(self.backend, counts=self.counts) as boundary:
-            placed = map_named(partial(engine.put, boundary), params)
-        self._apply = partial(_apply, engine.model, placed)
+            placed = map_named(partial(packer.put, boundary), params)
+        self._apply = partial(_apply, packer.model, placed)
 
     def predict(self, rows: ArrayLike) -> NDArray[np.float32]:
         """Outputs [..., outputs] for rows [..., inputs], on the host.

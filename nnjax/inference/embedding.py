@@ -11,7 +11,7 @@ from nnjax import runtime
 from nnjax._tree import Params
 from nnjax.data import PretrainedTokenizer
 from nnjax.errors import InputError
-from nnjax.inference._engine import Engine, Options
+from nnjax.inference._packer import Options, Packer
 from nnjax.inference.resident import Source, open_model, upload
 from nnjax.models import Encoder
 from nnjax.runtime import Backend
@@ -29,8 +29,8 @@ class EmbeddingSession:
         self.backend, self.counts = runtime.select_backend(backend, 1), Counts()
         opened = open_model(source, lambda model: isinstance(model, Encoder), "an encoder")
         self.model, self.tokenizer = opened.model, opened.tokenizer
-        engine = Engine(self.model, self.backend, Options(implementation="xla"))
-        self.params = upload(opened, self.backend, self.counts, engine)
+        packer = Packer(self.model, self.backend, Options(implementation="xla"))
+        self.params = upload(opened, self.backend, self.counts, packer)
         self.max_tokens: int = getattr(self.tokenizer, "max_tokens", None) or self.model.context
 
     def embed(self, texts: str | Sequence[str]) -> NDArray[np.float32]:

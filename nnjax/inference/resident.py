@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from nnjax import formats, runtime
 from nnjax._tree import Params, map_named, named_leaves, parameter_shapes, restore
@@ -14,11 +15,12 @@ from nnjax.decoding.text import check_tokenizer, require_tokenizer
 from nnjax.errors import InputError
 from nnjax.formats.loading import is_checkpoint, open_source
 from nnjax.formats.source import Reader
-from nnjax.inference._engine import Engine
+from nnjax.inference import _packed_files
+from nnjax.inference._packer import Packer
 from nnjax.layers.stacking import parameter_places, stack_name
 from nnjax.models import Decoder, Encoder
 from nnjax.models.lora import merged
-from nnjax.runtime import Backend
+from nnjax.runtime import Backend, Boundary
 from nnjax.telemetry import Counts
 
 Source = (
@@ -32,6 +34,8 @@ class Opened(NamedTuple):
     model: Any
     tokenizer: Tokenizer
     read: Reader
+    metadata: dict[str, Any]
+    files: Callable[[], list[Path]] = list
 
 
 def open_model(source: Source, is_wanted: Callable[[Any], bool], what: str) -> Opened:
@@ -44,7 +48,9 @@ def open_model(source: Source, is_wanted: Callable[[Any], bool], what: str) -> O
     if not isinstance(source, formats.Loaded) and is_checkpoint(source):
         source = formats.load(source)
     if isinstance(source, formats.Loaded):
-        source = formats.Loaded(*merged(source.model, source.params), source.tokenizer)
+        source = formats.Loaded(
+            *merged(source.model, source.params), source.tokenizer, None, source.metadata
+        )
     found = source if isinstance(source, formats.Loaded) else open_source(source)
     if not is_wanted(found.model):
         uses = {"Decoder": "TextSession", "Encoder": "EmbeddingSession", "MLP": "DenseSession"}
@@ -55,41 +61,66 @@ def open_model(source: Source, is_wanted: Callable[[Any], bool], what: str) -> O
     tokenizer = require_tokenizer(given, name)
     check_tokenizer(tokenizer, found.model.vocab)
     if not isinstance(found, formats.Loaded):
-        return Opened(found.model, tokenizer, found.reader())
+        reader = cache(
+            found.reader
+        )  # which checks every tensor, and is not needed for kept weights
+        return Opened(
+            found.model, tokenizer, lambda *leaf: reader()(*leaf), found.metadata, found.files
+        )
     template = parameter_shapes(found.model)
     leaves = named_leaves(restore(template, found.params, "The weights do not fit", any_float=True))
-    return Opened(
-        found.model, tokenizer, lambda name, n: leaves[name] if n is None else leaves[name][n]
-    )
+
+    def read(name: str, layer: int | None) -> Any:
+        return leaves[name] if layer is None else leaves[name][layer]
+
+    return Opened(found.model, tokenizer, read, found.metadata)
 
 
-def upload(opened: Opened, backend: Backend, counts: Counts, engine: Engine) -> Params:
-    """The weights as the engine wants them. A decoder's blocks become a list, for speed."""
-    model, shapes = opened.model, parameter_shapes(opened.model)
+def upload(
+    opened: Opened, backend: Backend, counts: Counts, packer: Packer, *, keep: bool = False
+) -> Params:
+    """The weights as the packer wants them. With `keep`, what it packs is kept on disk."""
+    packs = packer.panel or packer.weights != "f32"
+    files = opened.files() if keep and packs else []
+    entry = _packed_files.entry_for(files, packer.weights, packer.panel) if files else None
     with runtime.batch(backend, counts=counts) as boundary:
-
-        def put(name: str, layer: int | None = None) -> Any:
-            return engine.put(boundary, name, opened.read(name, layer))
-
-        def put_whole(name: str, leaf: jax.ShapeDtypeStruct) -> Any:
-            if not (isinstance(model, Encoder) and name.startswith("blocks/")):
-                return put(name)
-            layers = [opened.read(name, layer) for layer in range(len(leaf))]
-            return engine.put(boundary, name, np.stack(layers))
-
-        def put_block(place: tuple[int, int]) -> Params:
-            stack = stack_name(places, place[0])
-            tree = {"blocks": {stack: shapes["blocks"][stack]} if stack else shapes["blocks"]}
-            block = map_named(lambda name, _: put(name, place[1]), tree)["blocks"]
-            return block[stack] if stack else block
-
-        if isinstance(model, Decoder):
-            engine.mind(boundary._read(opened.read("final_norm/scale", None)))
-            places = parameter_places(model.blocks)
-            # The embedding goes first: it is the largest, and passes through several copies.
-            params = map_named(put_whole, shapes | {"blocks": None})
-            params["blocks"] = list(map(put_block, places))
+        if entry and (kept := _packed_files.read(entry, packer.threads)):
+            params = jax.tree.map(boundary._give, kept)
         else:
-            params = map_named(put_whole, shapes)
+            params = _read_and_put(opened, boundary, packer)
+            if entry:
+                _packed_files.write(entry, params, jax.device_get)
         boundary.wait(params)
     return params
+
+
+def _read_and_put(opened: Opened, boundary: Boundary, packer: Packer) -> Params:
+    model, shapes = opened.model, parameter_shapes(opened.model)
+
+    def put(name: str, layer: int | None = None) -> Any:
+        return packer.put(boundary, name, opened.read(name, layer))
+
+    def put_whole(name: str, leaf: jax.ShapeDtypeStruct) -> Any:
+        if not (isinstance(model, Decoder | Encoder) and name.startswith("blocks/")):
+            return put(name)
+        layers = (opened.read(name, layer) for layer in range(len(leaf)))
+        return packer.put_stack(boundary, name, layers, len(leaf))
+
+    def put_block(place: tuple[int, int]) -> Params:
+        stack = stack_name(places, place[0])
+        tree = {"blocks": {stack: shapes["blocks"][stack]} if stack else shapes["blocks"]}
+        block = map_named(lambda name, _: put(name, place[1]), tree)["blocks"]
+        return block[stack] if stack else block
+
+    if not isinstance(model, Decoder):
+        return map_named(put_whole, shapes)
+    packer.mind(boundary._read(opened.read("final_norm/scale", None)))
+    places, blocks = parameter_places(model.blocks), {"blocks": shapes["blocks"]}
+    # The embedding goes first: it is the largest, and passes through several copies.
+    params = map_named(put_whole, shapes | {"blocks": None})
+    # A compiled loop would copy each layer's matrices out of their stacks, unless the native kernel
+    # reads them all. So elsewhere the blocks become a list, and each is compiled.
+    matrices = {name: leaf for name, leaf in named_leaves(blocks).items() if leaf.ndim > 2}
+    if packer.panel and all(x.ndim == 3 and name in packer.packs for name, x in matrices.items()):
+        return params | map_named(put_whole, blocks)
+    return params | {"blocks": list(map(put_block, places))}

@@ -16,6 +16,7 @@ from nnjax.layers import parts
 from nnjax.layers.positions import document_starts, lengths_after, token_positions
 from nnjax.layers.probes import NO_PROBE, Probe, treats_layers_alike
 from nnjax.layers.stacking import parameter_places, stack_name
+from nnjax.ops.packed import Packed
 from nnjax.runtime.gathering import gather_layer, read_layer_by_layer
 from pallas_kernels.target import current_target
 
@@ -91,9 +92,9 @@ def apply_blocks(
     ) -> tuple[tuple[jax.Array, Any], list[Any]]:
         """Neighbouring layers from `first`, each given its parameters, cache index and inputs."""
         x, stacks, reached = carry[0], list(carry[1]), []
-        for n, arguments in enumerate(period, first):
-            stack = places[n][0]
-            x, stacks[stack], points = layers[kinds[n]](x, stacks[stack], *arguments)
+        for n, (taken, *others) in enumerate(period, first):
+            stack, own = places[n][0], weights.complete(n, taken)
+            x, stacks[stack], points = layers[kinds[n]](x, stacks[stack], own, *others)
             reached.append(points)
         return (x, tuple(stacks)), reached
 
@@ -211,12 +212,35 @@ class _Weights:
         return cls(trees, places)
 
     def take(self, layers: range) -> Tree:
-        """The parameters of one layer, or of several of one kind, stacked."""
+        """What a loop is given of the parameters of one layer, or of several of one kind.
+
+        A loop would copy each layer out of a stack, so of a packed stack it gets only the indices.
+        """
         (stack, first), (_, last) = self.places[layers[0]], self.places[layers[-1]]
         if first is None or last is None:
-            return self.trees[stack]
+            return self.trees[stack], None
         step = (last - first) // max(len(layers) - 1, 1)
-        return _take(self.trees[stack], range(first, last + 1, step or 1))
+        tree = jax.tree.map(
+            lambda node: None if _is_packed(node) else node, self.trees[stack], is_leaf=_is_packed
+        )
+        has_packed = any(map(_is_packed, jax.tree.leaves(self.trees[stack], is_leaf=_is_packed)))
+        indices = _indices(self.places, layers) if has_packed else None
+        return _take(tree, range(first, last + 1, step or 1)), indices
+
+    def complete(self, layer: int, taken: Tree) -> Tree:
+        """The parameters of a layer of this one's kind, from its part of what `take` gave."""
+        tree, index = taken
+        if index is None:
+            return tree
+
+        def put_back(whole: Any, own: Any) -> Any:
+            return replace(whole, layer=index) if _is_packed(whole) else own
+
+        return jax.tree.map(put_back, self.trees[self.places[layer][0]], tree, is_leaf=_is_packed)
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, Packed)
 
 
 def _take(stacked: Tree, indices: range) -> Tree:
@@ -233,7 +257,7 @@ def _take(stacked: Tree, indices: range) -> Tree:
     return jax.tree.map(take, stacked)
 
 
-def _indices(places: Sequence[caches.Place], layers: range) -> Any:
+def _indices(places: Sequence[Any], layers: range) -> Any:
     first, last = places[layers[0]][1], places[layers[-1]][1]
     if len(layers) == 1:
         return first

@@ -59,11 +59,13 @@ class Library:
         outputs: int,
         activation: str,
         tiles: int,
+        layer: jax.Array | int | None = None,
     ) -> jax.Array:
         """`activation(x @ weights + bias) * gate`, for the arrays of a `Packed`."""
         y = jax.ShapeDtypeStruct((*x.shape[:-1], outputs), jnp.float32)
         workspace = self._workspace("linear", math.prod(x.shape[:-1]), x.shape[-1])
-        operands = x, values, _given(scales, jnp.uint16), _given(bias), _given(gate)
+        weights = values, _given(scales, jnp.uint16), jnp.asarray(_given(layer), jnp.int32)
+        operands = x, *weights, _given(bias), _given(gate)
         return self._call("linear", (y, workspace), vmap_method="expand_dims")(
             *operands, activation=np.int64(ACTIVATIONS.index(activation)), tiles=np.int64(tiles)
         )[0]
@@ -105,7 +107,7 @@ class Library:
         (batch, time, _, dim), (capacity, kv_heads) = qkv.shape, keys.shape[2:4]
         heads = qkv.shape[2] - 2 * kv_heads
         out = jax.ShapeDtypeStruct((batch, time, heads, dim), jnp.float32)
-        workspace = self._workspace("attention", batch * (time == 1), heads, dim, capacity)
+        workspace = self._workspace("attention", batch, time, heads, dim, capacity)
         cached = jax.ShapeDtypeStruct(keys.shape, keys.dtype)
         results = out, cached, cached, workspace
         call = self._call("attention", results, input_output_aliases={6: 1, 7: 2})
@@ -178,5 +180,5 @@ def _find() -> Library | str:
         return str(error)
 
 
-def _given(array: jax.Array | None, dtype: Any = jnp.float32) -> Any:
+def _given(array: jax.Array | int | None, dtype: Any = jnp.float32) -> Any:
     return np.zeros(0, dtype) if array is None else array

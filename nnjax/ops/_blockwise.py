@@ -3,6 +3,7 @@
 It is the kernels' algorithm with XLA's loops, and skips the tiles that the whole batch hides.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -102,6 +103,40 @@ def forward(
     return _join(outs, size).astype(q.dtype), log_total
 
 
+def over_cache(
+    q: jax.Array,
+    read: Callable[[jax.Array], Arrays],
+    size: int,
+    filled: jax.Array,
+    capacity: int,
+    seen: Visibility,
+    scoring: Scoring,
+) -> jax.Array:
+    """The forward pass of a few queries, over the first `filled` of `capacity` keys.
+
+    `read(start)` gives `size` keys and their values, each [batch, size, kv_heads, dim].
+    """
+    queries, heads = q.shape[1:3]
+    kv_heads = jax.eval_shape(read, 0)[0].shape[2]
+    qs = _cut(q, queries, kv_heads)[0].astype(wide_dtype(q))
+
+    def visit(step: jax.Array, carry: Arrays) -> Arrays:
+        weighted, peak, total = carry
+        start = jnp.minimum(step * size, capacity - size)  # the last tile may overlap
+        k, v = (x.swapaxes(1, 2).astype(qs.dtype) for x in read(start))
+        here = scoring.map(lambda x: _part(x, start, size, KEY))
+        unread = start + jnp.arange(size) >= step * size
+        visible = seen.whole(size, start)[:, None] & unread
+        scores = _scored(_dot("qd,kd->qk", qs, k), here, visible, heads)
+        weights, shrink, peak, total = flash.fold_in(scores, scoring.remaining_scale, peak, total)
+        return weighted * across(shrink, weighted) + _dot("qk,kd->qd", weights, v), peak, total
+
+    zeros = jnp.zeros_like(qs)
+    start = zeros, zeros[..., 0] + flash.LOWEST, zeros[..., 0]
+    out, _ = flash.normalize(*jax.lax.fori_loop(0, -(-filled // size), visit, start))
+    return _join(out[None], queries).astype(q.dtype)
+
+
 def backward(size: int, *inputs: Any) -> tuple[Any, ...]:
     """As in `flash.Passes`. It also sums the gradients of a score function's arrays."""
     q, k, v, scoring, (route, _), dout, *by_query = inputs
@@ -175,16 +210,20 @@ def _scores(
     scoring: Scoring,
 ) -> jax.Array:
     """Of tile `i` of the queries and `j` of the keys, before `scoring.remaining_scale`."""
+    here = scoring.map(lambda x: _part(_part(x, i * size, size, QUERY), j * size, size, KEY))
+    tiles = zip(seen, (i, i, j), strict=True)
+    seen = Visibility(*(_part(x, tile * size, size, 1) for x, tile in tiles))
+    return _scored(products, here, seen.whole(size, j * size)[:, None], heads)
 
-    def part(x: jax.Array, tile: jax.Array, axis: int) -> jax.Array:
-        varies = x is not None and x.shape[axis] > 1
-        return jax.lax.dynamic_slice_in_dim(x, tile * size, size, axis) if varies else x
 
-    here = scoring.map(lambda x: part(part(x, i, QUERY), j, KEY))
-    seen = Visibility(*(part(x, tile, 1) for x, tile in zip(seen, (i, i, j), strict=True)))
-    visible = seen.whole(size, j * size)[:, None]
+def _scored(products: jax.Array, here: Scoring, visible: jax.Array, heads: int) -> jax.Array:
     visible = visible & here.mask() if here.mask else visible
     return to_scores(products * here.scale if here.score else products, here.score, visible, heads)
+
+
+def _part(x: jax.Array, start: jax.Array, size: int, axis: int) -> jax.Array:
+    varies = x is not None and x.shape[axis] > 1
+    return jax.lax.dynamic_slice_in_dim(x, start, size, axis) if varies else x
 
 
 def _dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:

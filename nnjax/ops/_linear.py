@@ -90,7 +90,11 @@ def native_linear(x: jax.Array, kernel: Packed, bias: Any, activation: str, gate
         return native_linear(x, kernel, bias, activation, None) * gate
     arrays = kernel.spread(jnp.asarray(x, jnp.float32)), kernel.values, kernel.scales, bias, gate
     return library().linear(
-        *arrays, outputs=kernel.outputs, activation=activation, tiles=kernel.threads
+        *arrays,
+        outputs=kernel.outputs,
+        activation=activation,
+        tiles=kernel.threads,
+        layer=kernel.layer,
     )
 
 

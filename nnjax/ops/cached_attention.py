@@ -1,18 +1,24 @@
 """A step of attention over a cache: rotate the new queries and keys, store, and attend."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from nnjax.native.library import LARGEST_HEAD, library
-from nnjax.ops._attention import attention
+from nnjax.ops import _blockwise
+from nnjax.ops._attention import attention, describe, xla
 from nnjax.ops._attention_functions import SoftCap
 from nnjax.ops._decode_attention import decode_attention
 from nnjax.ops.choice import Implementation
 from nnjax.ops.rope import Scaling, rotary, rotary_angles
 from nnjax.ops.scoring import Rules
+from pallas_kernels.pairwise import Scoring
+from pallas_kernels.target import current_target
+from pallas_kernels.visibility import Visibility
+
+_TILE = 128  # keys
 
 
 class Stored(NamedTuple):
@@ -62,7 +68,8 @@ def cached_attention(
     slots = positions if mask is None else jnp.where(mask, positions, capacity)
     cap = rules.score_fn.cap if type(rules.score_fn) is SoftCap else 0
     ordinary = on_weights is None and rules.mask_fn is None and (cap or rules.score_fn is None)
-    fits = dim <= LARGEST_HEAD and qkv.dtype == stored.keys.dtype == jnp.float32
+    readable = qkv.dtype == jnp.float32 and stored.keys.dtype in (jnp.float32, jnp.bfloat16)
+    fits = dim <= LARGEST_HEAD and readable
     if implementation.name == "native" and ordinary and fits:  # one CPU kernel does it all
         angles = None if theta is None else rotary_angles(qkv, positions, theta, scaling)
         heads, keys, values = library().attention(
@@ -82,6 +89,11 @@ def cached_attention(
 
     q, k, v = split_and_rotate(qkv, qkv.shape[2] - 2 * kv_heads, positions, theta, scaling)
     stored = stored.write(slots, k, v)
+    if on_weights is None and _tiles_pay(q, capacity, implementation):
+        last = positions if mask is None else jnp.where(mask, positions, -1)
+        seen, scoring = describe(q, stored.keys[0], True, rules, query_positions=positions)
+        return _over_filled_tiles(q, stored, last.max() + 1, seen, scoring), stored
+
     k, v, layer, rows = stored
     if rows is not None:
         k, v, layer = k[layer, rows][None], v[layer, rows][None], 0
@@ -102,3 +114,42 @@ def cached_attention(
             **vars(rules),
         )
     return heads, stored
+
+
+def _tiles_pay(q: jax.Array, capacity: int, implementation: Implementation) -> bool:
+    """A GPU's kernels stop at a row's length by themselves, and it waits at each turn of a loop."""
+    if current_target().is_gpu or any(map(jax.export.is_symbolic_dim, (*q.shape, capacity))):
+        return False
+    return implementation.name in ("auto", "xla", "native") and capacity > 2 * _TILE
+
+
+@jax.custom_jvp
+def _over_filled_tiles(
+    q: jax.Array, stored: Stored, filled: jax.Array, seen: Visibility, scoring: Scoring
+) -> jax.Array:
+    """Attention in XLA that reads only the first `filled` slots, where they lie."""
+    capacity = stored.keys.shape[2]
+
+    def read(cache: jax.Array, start: jax.Array) -> jax.Array:
+        def of_row(row: jax.Array) -> jax.Array:
+            at = [jnp.asarray(index, jnp.int32) for index in (stored.layer, row, start, 0, 0)]
+            return jax.lax.dynamic_slice(cache, at, (1, 1, _TILE, *cache.shape[3:]))[0, 0]
+
+        return jax.vmap(of_row)(jnp.arange(len(q)) if stored.rows is None else stored.rows)
+
+    def tile(start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return read(stored.keys, start), read(stored.values, start)
+
+    return _blockwise.over_cache(q, tile, _TILE, filled, capacity, seen, scoring)
+
+
+@_over_filled_tiles.defjvp
+def _over_filled_tiles_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """A loop of unknown length cannot be run backwards, so derivatives read the whole cache."""
+
+    def whole(q: jax.Array, stored: Stored, _: Any, *masks: Any) -> jax.Array:
+        k, v, layer, rows = stored
+        at = (layer, slice(None) if rows is None else rows)
+        return xla(q, k[at], v[at], *masks)
+
+    return jax.jvp(whole, primals, tangents)

@@ -23,6 +23,9 @@ class Packed:
 
     The inputs in `repeated` come again as one more group, whose weights are what rounding took from
     theirs. That doubles their precision.
+
+    With a `layer`, `values` and `scales` have one more axis first, and it stands for that entry.
+    The native kernel reads it in place, so that a compiled loop over layers copies no weight.
     """
 
     values: Any  # [panels, inputs / step, panel, step], in float32, bfloat16 or int8
@@ -32,6 +35,7 @@ class Packed:
     outputs: int = field(metadata={"static": True})
     transposed: bool = field(default=False, metadata={"static": True})
     threads: int = field(default=0, metadata={"static": True})  # of the native kernel; 0 for XLA
+    layer: Any = None
     dtype = np.dtype(np.float32)
 
     @property
@@ -44,6 +48,9 @@ class Packed:
 
     def unpack(self) -> jax.Array:
         """The matrix, as it was rounded."""
+        if self.layer is not None:
+            values, scales = jax.tree.map(lambda x: x[self.layer], (self.values, self.scales))
+            return replace(self, values=values, scales=scales, layer=None).unpack()
         panels, _, panel, _ = self.values.shape
         grouped = _widen(self.values).transpose(1, 3, 0, 2).reshape(-1, GROUP, panels * panel)
         if self.scales is not None:

@@ -11,6 +11,7 @@ import numpy as np
 from nnjax import formats, ops, runtime
 from nnjax._tree import Tree
 from nnjax.data import Tokenizer
+from nnjax.data.chat import was_taught_to_chat
 from nnjax.decoding.text import check_tokenizer, require_tokenizer
 from nnjax.errors import InputError
 from nnjax.formats import sharded_leaves
@@ -41,7 +42,7 @@ class Plan:
     data: Dataset
     backend: Backend
     cost: sizing.Cost
-    source_metadata: dict[str, Any]  # what `export` needs to know of a pretrained model
+    source_metadata: dict[str, Any]  # what `export` and `chat` need to know of the model
 
     @property
     def whole(self) -> bool:
@@ -96,6 +97,8 @@ def make_plan(
     backend = runtime.select_backend(backend, job.devices)
     sizing.check_fits(recipe, decoder_of(model), cost, backend, job)
     kept = {"dtype": start.metadata["dtype"]} if start and "dtype" in start.metadata else {}
+    chatted = start and was_taught_to_chat(data.tokenizer, start.metadata)
+    kept["chats"] = bool(chatted) or data.question is not None
     plan = Plan(job, recipe, model, data, backend, cost, kept)
     _describe(plan, watcher)
     return plan, start

@@ -1,44 +1,70 @@
-"""Continuous batching: between any two steps, jobs join and leave the slots of one cache."""
+"""Continuous batching: between two runs of tokens, jobs join and leave the rows of one cache."""
 
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-import jax
-
-from nnjax.serving._job import Job, Piece
+from nnjax.decoding.job import Job, Piece
+from nnjax.decoding.programs import Sizes
+from nnjax.decoding.scheduler import Policy, Scheduler
+from nnjax.decoding.speculation import speculator_for
+from nnjax.inference import TextSession
+from nnjax.layers.attention import refuse_functions_of_the_row
+from nnjax.serving._answers import AnswerReader, Delta
 from nnjax.serving._metrics import Metrics
-from nnjax.serving._prefix_cache import Prefix, choose_slot
-from nnjax.serving._slots import Slots
+from nnjax.serving._prefix_cache import Exchange, choose_row
 from nnjax.serving.errors import busy
+from nnjax.serving.settings import MOST_ALTERNATIVES, MOST_BIASES
 
 _log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 0.005
+_CPU_CHUNKS, _GPU_CHUNKS = (16, 32, 64), (512,)  # tokens of prompts read between two steps
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A job in a server. `deliver` gets each delta, or else an exception, on the batcher's thread.
+
+    No token is drawn while `paused` says so.
+    """
+
+    job: Job
+    reader: AnswerReader = field(default_factory=AnswerReader)
+    transcript: str = ""  # the prompt as the client knows it
+    owner: str = ""  # who may reuse any part of it
+    deliver: Callable[[Delta | Exception], None] = lambda news: None
+    paused: Callable[[], bool] = lambda: False
+    cancelled: bool = False
+    created: float = field(default_factory=time.perf_counter)
+    ids: list[int] = field(default_factory=list)  # of the answer
 
 
 class Batcher:
-    """A thread that alternates one chunk of one prompt with one token for every other job."""
+    """A thread that admits tickets to a scheduler's rows, and steps it. All is compiled at once."""
 
-    def __init__(self, slots: Slots, queue: int, metrics: Metrics) -> None:
-        self.slots, self.room, self._metrics = slots, slots.count + queue, metrics
-        self._waiting: deque[Job] = deque()
-        self._running: dict[int, Job] = {}  # by slot; the one that was read longest ago is first
-        self._free = dict.fromkeys(range(slots.count), Prefix())  # the longest idle is first
-        self._outbox: list[tuple[Job, Piece | Exception]] = []
+    def __init__(
+        self, session: TextSession, slots: int, context: int, queue: int, metrics: Metrics
+    ) -> None:
+        refuse_functions_of_the_row(session.model)
+        self._session, self._slots, self._context = session, slots, context
+        self.room, self._metrics = slots + queue, metrics
+        self._waiting: deque[Ticket] = deque()
         self._changed, self._closed = threading.Condition(), False
+        self._start_afresh()
         metrics.waiting.set_function(lambda: len(self._waiting))
         metrics.running.set_function(lambda: len(self._running))
         self._thread = threading.Thread(target=self._serve, name="batcher", daemon=True)
         self._thread.start()
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        """Take all of these jobs or none."""
+    def submit(self, tickets: Sequence[Ticket]) -> None:
+        """Take all of these or none."""
         with self._changed:
-            if len(self._waiting) + len(self._running) + len(jobs) > self.room:
+            if len(self._waiting) + len(self._running) + len(tickets) > self.room:
                 raise busy()
-            self._waiting += jobs
+            self._waiting += tickets
             self._changed.notify()
 
     def is_alive(self) -> bool:
@@ -51,6 +77,22 @@ class Batcher:
             self._changed.notify()
         self._thread.join()
 
+    def _start_afresh(self) -> None:
+        self._running: dict[Job, Ticket] = {}
+        self._idle = dict.fromkeys(range(self._slots), Exchange())  # the longest idle is first
+        vars(self).pop("scheduler", None)  # first, so that both caches need not fit
+        resident, slots, context = self._session._resident, self._slots, self._context
+        on_cpu = resident.backend.name == "cpu"
+        # On a CPU padding costs time, so there are more shapes to choose from.
+        chunks = {min(size, context) for size in (_CPU_CHUNKS if on_cpu else _GPU_CHUNKS)}
+        batches = {slots, *(1 << n for n in range(slots.bit_length()) if on_cpu)}
+        policy = Policy(tuple(sorted(batches)), tuple(sorted(chunks)), chunked=True)
+        alternatives = min(MOST_ALTERNATIVES, resident.vocab)
+        sizes = Sizes(slots, context, context, resident.vocab, MOST_BIASES, alternatives)
+        speculator = speculator_for(self._session._draft, resident, sizes, policy)
+        self.scheduler = Scheduler(resident, sizes, policy, speculator)
+        self.scheduler.rehearse()
+
     def _serve(self) -> None:
         while True:
             with self._changed:
@@ -58,87 +100,64 @@ class Batcher:
                 if self._closed:
                     return
             try:
-                with jax.transfer_guard("disallow"):
-                    self._step()
+                self._step()
             except Exception as error:  # the cache was donated to what failed, and is gone
-                _log.exception(
-                    "A step failed; its requests are told so, and the slots start afresh"
-                )
-                self._outbox += [(job, error) for job in self._running.values()]
-                self._running, self._free = {}, dict.fromkeys(range(self.slots.count), Prefix())
-                self._send()
-                self.slots.reset()
+                _log.exception("A step failed; its requests are told so, and the rows start afresh")
+                for ticket in self._running.values():
+                    ticket.deliver(error)
+                self._start_afresh()
 
     def _step(self) -> None:
-        for slot, job in list(self._running.items()):
-            if job.cancelled:
-                self._release(slot, checked=job.drawn > 0 and not job.unread)
+        for job, ticket in list(self._running.items()):
+            if ticket.cancelled:
+                self.scheduler.release(job)
+                self._finish(ticket)
         self._admit()
-        self._prefill()
-        self._decode()
-        if not self._running:
-            self._send()
-        elif all(job.paused() and not job.unread for job in self._running.values()):
-            self._send()
+        paused = [job for job, ticket in self._running.items() if ticket.paused()]
+        if paused and len(paused) == len(self._running) and not any(job.behind for job in paused):
             time.sleep(_PAUSE_SECONDS)
+        for job, news in self.scheduler.step(self._session._stream_run, paused):
+            self._report(self._running[job], news)
 
     def _admit(self) -> None:
         with self._changed:
-            self._waiting = deque(job for job in self._waiting if not job.cancelled)
-        while self._waiting and self._free:
-            job = self._waiting[0]
-            slot, job.cached = choose_slot(self._free, job)
+            self._waiting = deque(ticket for ticket in self._waiting if not ticket.cancelled)
+        while self._waiting and self._idle:
             with self._changed:
-                self._running[slot] = self._waiting.popleft()
-            del self._free[slot]
-            self._metrics.queued.observe(time.perf_counter() - job.created)
+                ticket = self._waiting.popleft()
+                self._running[ticket.job] = ticket
+            job = ticket.job
+            self._metrics.queued.observe(time.perf_counter() - ticket.created)
             self._metrics.tokens.labels("prompt").inc(len(job.window))
-            self._metrics.tokens.labels("reused").inc(job.cached)
-            self.slots.admit(slot, job.window, job.order.bias)
-
-    def _prefill(self) -> None:
-        """Prompts take turns, so a short one does not wait for the whole of a long one."""
-        for slot, job in self._running.items():
-            if job.unread:
-                self._send()
-                ids = job.window[job.cached : -1][: self.slots.chunk]
-                self.slots.prefill(slot, job.cached, ids)
-                job.cached += len(ids)
-                with self._changed:
-                    self._running[slot] = self._running.pop(slot)
-                return
-
-    def _decode(self) -> None:
-        ready = {
-            slot: job for slot, job in self._running.items() if not (job.unread or job.paused())
-        }
-        if not ready:
-            return
-        # The last step's pieces go out while the device works on this one.
-        ids, scores = self.slots.decode([job.row(slot) for slot, job in ready.items()], self._send)
-        self._metrics.tokens.labels("completion").inc(len(ready))
-        for (slot, job), *result in zip(ready.items(), ids.tolist(), scores.tolist(), strict=True):
-            try:
-                piece = job.take(result[0], result[1], self.slots.capacity)
-            except Exception as error:
-                self._outbox.append((job, error))
-                self._release(slot, checked=False)
+            if not (job.request.max_tokens or (job.request.scores_prompt and job.behind)):
+                self._report(ticket, Piece(reason="length"))
                 continue
-            self._outbox.append((job, piece))
-            if job.drawn == 1:
-                self._metrics.first_token.observe(time.perf_counter() - job.created)
-            if piece.reason:
-                self._release(slot, checked=True)
+            row, reuse = choose_row(
+                self._idle, self.scheduler, job, ticket.transcript, ticket.owner
+            )
+            del self._idle[row]
+            self.scheduler.admit({row: job}, reuse=reuse)
+            self._metrics.tokens.labels("reused").inc(job.cached)
 
-    def _release(self, slot: int, *, checked: bool) -> None:
-        """`checked` if finite logits have shown that all it wrote to the cache is finite."""
-        job = self._running.pop(slot)
-        self._free[slot] = Prefix.left_by(job, self.slots.rewinds) if checked else Prefix()
-        if not checked:
-            self.slots.wipe(slot)
+    def _report(self, ticket: Ticket, news: Piece | Exception) -> None:
+        if isinstance(news, Exception):
+            self._finish(ticket)
+            ticket.deliver(news)
+            return
+        if news.ids and not ticket.ids:
+            self._metrics.first_token.observe(time.perf_counter() - ticket.created)
+        self._metrics.tokens.labels("completion").inc(len(news.ids))
+        ticket.ids += news.ids
+        delta = ticket.reader.read(news, ticket.job.prompt_scores)
+        if news.reason:
+            self._finish(ticket)
+        ticket.deliver(delta)
 
-    def _send(self) -> None:
-        outbox, self._outbox = self._outbox, []
-        for job, news in outbox:
-            if not job.cancelled:
-                job.deliver(news)
+    def _finish(self, ticket: Ticket) -> None:
+        job = ticket.job
+        del self._running[job]
+        if job.row >= 0:
+            answer = ticket.reader.transcript
+            text = answer and ticket.transcript and ticket.transcript + answer
+            ids = [*job.request.prompt, *ticket.ids] if ticket.ids else []
+            self._idle[job.row] = Exchange(ids, text, ticket.owner)

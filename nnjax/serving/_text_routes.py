@@ -1,29 +1,27 @@
-"""`/v1/completions`, `/v1/chat/completions` and the chat page, for a language model."""
+"""A language model's routes: completions, chats and responses."""
 
 import asyncio
-import base64
-import hashlib
-import re
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from fastapi import Request, Response
-from fastapi.responses import HTMLResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
+from nnjax.decoding import Sampling
+from nnjax.decoding.sampling import CHAT_TEMPERATURE, published_sampling
 from nnjax.errors import InputError
 from nnjax.inference import TextSession
-from nnjax.serving._batcher import Batcher
-from nnjax.serving._job import Job, Order, Piece
+from nnjax.serving._answers import Delta
+from nnjax.serving._batcher import Batcher, Ticket
 from nnjax.serving._metrics import Metrics
 from nnjax.serving._orders import Planner
-from nnjax.serving._replies import ChatReply, CompletionReply, Object, Reply
-from nnjax.serving._requests import Chat, CompletionRequest, Generation, parse
-from nnjax.serving._slots import Slots
+from nnjax.serving._page import render
+from nnjax.serving._replies import ChatReply, CompletionReply, Reply, Usage
+from nnjax.serving._requests import Chat, CompletionRequest, Generation, Markdown, parse
+from nnjax.serving._responses import ResponseReply, ResponseRequest, in_own_words
 from nnjax.serving.errors import ApiError, explain
-from nnjax.serving.json_response import Json, dumps
+from nnjax.serving.json_response import Json
 from nnjax.serving.settings import DEFAULT_CONTEXT, MOST_CHOICES, MOST_UNSENT_TOKENS, Settings
 
 
@@ -32,125 +30,127 @@ class TextRoutes:
         context = settings.context or min(session.model.context, DEFAULT_CONTEXT)
         if context > session.model.context:
             raise InputError(f"--context can be at most the model's, {session.model.context:,}.")
-        self._tokenizer, self._settings = session.tokenizer, settings
-        self.worker = Batcher(Slots(session, settings.slots, context), settings.queue, metrics)
+        self._tokenizer, self._settings, self._name = session.tokenizer, settings, settings.names[0]
+        self.worker = Batcher(session, settings.slots, context, settings.queue, metrics)
         most_choices = min(MOST_CHOICES, self.worker.room)
         self._planner = Planner(session, context, settings.max_tokens, most_choices)
         self.facts = {
             "context": context,
             "max_tokens": settings.max_tokens,
             "slots": settings.slots,
+            "chats": session.taught_to_chat,
+            "chat_sampling": vars(
+                published_sampling(session.tokenizer, Sampling(CHAT_TEMPERATURE))
+            ),
         }
-        self.posts = {"/v1/completions": self._complete, "/v1/chat/completions": self._chat}
+        self.posts = {
+            "/v1/completions": self._complete,
+            "/v1/chat/completions": self._chat,
+            "/v1/responses": self._respond,
+            "/markdown": self._markdown,
+        }
 
     async def _complete(self, request: Request) -> Response:
         body = await parse(request, CompletionRequest, self._settings)
-        orders = await run_in_threadpool(self._planner.completion, body)
-        texts = [p if isinstance(p, str) else self._tokenizer.decode(p) for p in body.prompt]
-        prompts = [text for text in texts for _ in range(body.n)]
-        name, scored = self._settings.names[0], body.logprobs is not None
-        reply = CompletionReply(name, self._tokenizer, prompts, scored=scored, echo=body.echo)
-        return await self._answer(request, body, orders, reply)
+        tickets = await run_in_threadpool(self._planner.completion, body)
+        given = [prompt for prompt in body.prompt for _ in range(body.n)]
+        prompts = [
+            (prompt if isinstance(prompt, str) else ticket.transcript, ticket.job.request.prompt)
+            for prompt, ticket in zip(given, tickets, strict=True)
+        ]
+        reply = CompletionReply(self._name, self._tokenizer, body, prompts)
+        return await self._answer(request, body, tickets, reply)
 
     async def _chat(self, request: Request) -> Response:
         body = await parse(request, Chat, self._settings)
-        orders = await run_in_threadpool(self._planner.chat, body)
-        reply = ChatReply(self._settings.names[0], self._tokenizer, scored=body.logprobs)
-        return await self._answer(request, body, orders, reply)
+        tickets, forgotten = await run_in_threadpool(self._planner.chat, body)
+        reply = ChatReply(self._name, self._tokenizer, body)
+        return await self._answer(request, body, tickets, reply, forgotten)
+
+    async def _respond(self, request: Request) -> Response:
+        body = await parse(request, ResponseRequest, self._settings)
+        try:
+            chat = await run_in_threadpool(body.as_chat)
+            tickets, forgotten = await run_in_threadpool(self._planner.chat, chat)
+        except ApiError as error:
+            raise in_own_words(error) from None
+        return await self._answer(
+            request, chat, tickets, ResponseReply(self._name, body), forgotten
+        )
+
+    async def _markdown(self, request: Request) -> Response:
+        body = await parse(request, Markdown, self._settings)
+        return Json({"html": await run_in_threadpool(render, body.text)})
 
     async def _answer(
-        self, request: Request, body: Generation, orders: Sequence[Order], reply: Reply
+        self,
+        request: Request,
+        body: Generation,
+        tickets: Sequence[Ticket],
+        reply: Reply,
+        forgotten: int = 0,
     ) -> Response:
-        inbox: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
+        inbox: asyncio.Queue[tuple[int, Delta | Exception, int]] = asyncio.Queue()
         loop, delivered, taken = asyncio.get_running_loop(), 0, 0  # each is counted by one thread
+        lengths = [0] * len(tickets)
 
-        def deliver(index: int, news: Piece | Exception) -> None:
+        def deliver(index: int, news: Delta | Exception) -> None:
             nonlocal delivered
-            delivered += 1
-            loop.call_soon_threadsafe(inbox.put_nowait, (index, news))
+            delivered += len(tickets[index].ids) - lengths[index]
+            lengths[index] = len(tickets[index].ids)
+            loop.call_soon_threadsafe(inbox.put_nowait, (index, news, delivered))
 
-        def paused() -> bool:
-            return delivered - taken > MOST_UNSENT_TOKENS
-
-        jobs = [
-            Job(order, self._tokenizer, partial(deliver, n), paused)
-            for n, order in enumerate(orders)
-        ]
-        self.worker.submit(jobs)
+        for n, ticket in enumerate(tickets):
+            ticket.deliver = partial(deliver, n)
+            ticket.paused = lambda: delivered - taken > MOST_UNSENT_TOKENS
+        self.worker.submit(tickets)
 
         def abandon(_: object) -> None:
-            for job in jobs:
-                job.cancelled = True
-            inbox.put_nowait((0, ApiError(499, "The client left.")))
+            for ticket in tickets:
+                ticket.cancelled = True
+            inbox.put_nowait((0, ApiError(499, "The client left."), 0))
 
         # With the body read, the next message is that the exchange is over, however it ended.
         over = asyncio.ensure_future(request.receive())
         over.add_done_callback(abandon)
 
-        async def pieces() -> AsyncIterator[tuple[int, Piece]]:
+        async def deltas() -> AsyncIterator[tuple[int, Delta]]:
             nonlocal taken
+            unfinished = len(tickets)
             try:
-                for _ in jobs:
-                    while True:
-                        index, news = await inbox.get()
-                        taken += 1
-                        if isinstance(news, Exception):
-                            raise explain(news)
-                        yield index, news
-                        if news.reason:
-                            break
+                while unfinished:
+                    index, news, taken = await inbox.get()
+                    if isinstance(news, Exception):
+                        raise explain(news)
+                    unfinished -= bool(news.reason)
+                    yield index, news
             finally:
                 over.cancel()
 
-        def usage() -> Object:
-            read, drawn = sum(len(o.prompt) for o in orders[:: body.n]), sum(j.drawn for j in jobs)
-            return {"prompt_tokens": read, "completion_tokens": drawn, "total_tokens": read + drawn}
+        def usage() -> Usage:
+            return Usage(sum(len(t.job.request.prompt) for t in tickets[:: body.n]), sum(lengths))
 
+        headers = {"X-Forgotten-Messages": str(forgotten)} if forgotten else {}
         if body.stream:
-            counted = bool(body.stream_options and body.stream_options.include_usage)
-            events = _events(reply, len(jobs), pieces(), usage if counted else None)
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            events = _events(reply, len(tickets), deltas(), usage)
+            headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        choices: list[list[Piece]] = [[] for _ in jobs]
-        async for index, piece in pieces():
-            choices[index].append(piece)
-        return await run_in_threadpool(lambda: Json(reply.whole(choices, usage())))
+        choices: list[list[Delta]] = [[] for _ in tickets]
+        async for index, delta in deltas():
+            choices[index].append(delta)
+        return await run_in_threadpool(lambda: Json(reply.whole(choices, usage()), headers=headers))
 
 
 async def _events(
-    reply: Reply,
-    count: int,
-    pieces: AsyncIterator[tuple[int, Piece]],
-    usage: Callable[[], Object] | None,
+    reply: Reply, choices: int, deltas: AsyncIterator[tuple[int, Delta]], usage: Callable[[], Usage]
 ) -> AsyncIterator[str]:
-    """Server-sent events. A choice's reason comes in a chunk of its own."""
-
-    def event(*choices: Object, **more: Object) -> str:
-        return (
-            f"data: {dumps(reply.chunk(*choices) | ({'usage': None} if usage else {}) | more)}\n\n"
-        )
-
-    for opening in filter(None, map(reply.opening, range(count))):
-        yield event(opening)
+    if opening := "".join(reply.opening(choices)):
+        yield opening
     try:
-        async for index, piece in pieces:
-            if piece.text or (piece.scores and reply.scored):
-                yield event(reply.choice(index, [replace(piece, reason=None)], streamed=True))
-            if piece.reason:
-                yield event(reply.choice(index, [Piece("", [], piece.reason)], streamed=True))
+        async for index, delta in deltas:
+            if events := "".join(reply.events(index, delta)):
+                yield events
     except ApiError as error:
-        yield f"data: {dumps(error.body)}\n\n"
-        return
-    if usage:
-        yield event(usage=usage())
-    yield "data: [DONE]\n\n"
-
-
-def page() -> Response:
-    """The chat page, under a policy that runs its own script and style and nothing else."""
-    html = Path(__file__).with_name("chat.html").read_text(encoding="utf-8")
-    policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
-    for kind, code in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
-        policy += f"; {kind}-src 'sha256-{digest}'"
-    return HTMLResponse(html, headers={"Content-Security-Policy": policy})
+        yield "".join(reply.failure(error))
+    else:
+        yield "".join(reply.closing(usage()))

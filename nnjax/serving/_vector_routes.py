@@ -12,7 +12,9 @@ import numpy as np
 from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from nnjax.errors import InputError, NonFiniteError
+from nnjax._extras import require
+from nnjax.data import Tokenizer
+from nnjax.errors import InputError, NnjaxError, NonFiniteError
 from nnjax.inference import DenseSession, EmbeddingSession
 from nnjax.inference.dense import MOST_ROWS, shortest
 from nnjax.inference.embedding import FEWEST_TOGETHER
@@ -99,8 +101,9 @@ class EmbeddingRoutes:
 
         return await run_in_threadpool(reply)
 
-    def _encode(self, text: str, body: Embedding) -> list[int]:
+    def _encode(self, given: str | list[int], body: Embedding) -> list[int]:
         most = self._session.max_tokens
+        text = given if isinstance(given, str) else _text_of(given, self._session.tokenizer)
         start = text[: CHARACTERS_A_TOKEN * most]
         ids = self._session._encode(start, most + (not body.truncate))
         if len(ids) > most or (start != text and not body.truncate):
@@ -119,6 +122,28 @@ class EmbeddingRoutes:
                 groups.append(members[:count])
                 del members[:count]
         return groups
+
+
+def _text_of(ids: list[int], tokenizer: Tokenizer) -> str:
+    """In OpenAI's protocol ids are of its own vocabulary, whichever model is named."""
+    own = tokenizer.encode("")  # the tokens that this model has around a text
+    try:
+        if len(own) == 2 and [ids[0], ids[-1]] == own:
+            return tokenizer.decode(ids[1:-1])
+        return str(_openais_vocabulary().decode(ids))
+    except (InputError, KeyError, OverflowError):
+        raise ApiError(400, "input has an id that is no token. Send texts.", "input") from None
+
+
+def _openais_vocabulary() -> Any:
+    try:
+        return require("tiktoken", "serve", "Embedding token ids").get_encoding("cl100k_base")
+    except (NnjaxError, OSError, ValueError):
+        message = (
+            "Token ids are OpenAI's, and tiktoken could not get their vocabulary. Send texts; in "
+            "LangChain, with check_embedding_ctx_length=False."
+        )
+        raise ApiError(400, message, "input") from None
 
 
 class DenseRoutes:

@@ -13,8 +13,9 @@ from starlette.exceptions import HTTPException
 from nnjax.errors import NnjaxError
 from nnjax.inference import DenseSession, EmbeddingSession, TextSession
 from nnjax.serving._metrics import Metrics
+from nnjax.serving._page import page
 from nnjax.serving._requests import check_model
-from nnjax.serving._text_routes import TextRoutes, page
+from nnjax.serving._text_routes import TextRoutes
 from nnjax.serving._vector_routes import DenseRoutes, EmbeddingRoutes
 from nnjax.serving.errors import ApiError, explain
 from nnjax.serving.guards import Guard, Tally
@@ -58,7 +59,7 @@ def create_app(
     async def refuse(request: Request, error: Exception) -> Response:
         if not isinstance(error, HTTPException):
             return explain(error).response()
-        advice = f"{error.detail}. This model takes POST at {' and '.join(routes.posts)}."
+        advice = f"{error.detail}. This model takes POST at {', '.join(routes.posts)}."
         return Json(ApiError(error.status_code, advice).body, error.status_code, error.headers)
 
     @asynccontextmanager

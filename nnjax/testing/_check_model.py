@@ -13,8 +13,9 @@ import numpy as np
 from nnjax import formats, runtime
 from nnjax._checks import check_choice, check_int
 from nnjax._tree import Params, map_named, named_leaves
-from nnjax.decoding import Sampling
+from nnjax.decoding.engine import Resident
 from nnjax.decoding.generator import Generator
+from nnjax.decoding.job import Job, Request
 from nnjax.decoding.runner import runner_for
 from nnjax.errors import ModelCheckError
 from nnjax.layers.parts import UndeclaredError, accepts, declared, with_run_settings
@@ -206,18 +207,19 @@ def _requests(subject: _Subject) -> None:
     subject.require_same(again, subject.expected, "It keeps state in Python between calls.")
 
     model, params = merged(subject.model, subject.params)
-    generator = Generator(runner_for(model), params, runtime.select_backend("auto", 1), Counts())
+    backend = runtime.select_backend("auto", 1)
+    generator = Generator(Resident(runner_for(model), params, model.vocab, backend, Counts()))
 
     def request(prompt: list[int]) -> list[int]:
-        options: dict[str, Any] = {"max_tokens": 1, "seeds": [0], "log_probabilities": True}
-        (drawn,) = generator.stream([prompt], Sampling(), **options)
-        text = prompt + drawn.ids[0]
+        [[(_, piece)]] = generator.stream([Job(Request(prompt, 1, alternatives=0))])
+        [[(token, score)]] = piece.scores
+        text = [*prompt, token]
         logits = subject.logits(
             np.resize(np.array(text, np.int32), (1, subject.length)).repeat(2, 0)
         )
         expected = jax.nn.log_softmax(logits[0, len(prompt) - 1])[text[-1]]
         fault = "A request depends on the one before it. Is `rewinds` claimed wrongly?"
-        subject.require_same(drawn.log_probabilities, float(expected), fault)
+        subject.require_same(score, float(expected), fault)
         return text
 
     half = subject.length // 2

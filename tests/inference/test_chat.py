@@ -9,8 +9,8 @@ import pytest
 
 import nnjax
 from nnjax import TextSession
-from nnjax.data import ByteTokenizer, _template
-from nnjax.data.chat import encode_chat
+from nnjax.data import ByteTokenizer, CharTokenizer, _template
+from nnjax.data.chat import encode_chat, was_taught_to_chat
 from nnjax.errors import InputError
 from tests.helpers import LLAMA, assert_close, random_params
 from tests.pretrained import make_tokenizer, saved, torch
@@ -124,8 +124,42 @@ def test_a_reply_has_no_leading_space_no_spare_id_and_stops_at_the_turns_end():
         max(session.complete("b", temperature=2, max_tokens=50, end_ids=[]).ids)
         < tokenizer.vocab_size
     )
-    source = session.model, session._generator.params, tokenizer
+    source = session.model, session._resident.params, tokenizer
     assert "".join(nnjax.decoding.stream_text(*source, "b\n", max_tokens=1)) == " fox"
+
+
+def test_a_reply_shows_no_special_token():
+    tokenizer = tokenizer_with("llama3", "pieces")
+    chain = list(map(tokenizer.token_id, ["<0x0A>", "a", "<turn>", "<s>", "b", "<end>"]))
+    assert reciting(tokenizer, chain).chat("?", temperature=0) == "ab"
+
+
+@pytest.mark.parametrize("exchanges", [0, 1, 4, 9])
+def test_a_long_chat_drops_whole_old_turns_and_its_answer_ends_with_the_context(both, exchanges):
+    session, said = TextSession(both[0]), {"role": "assistant", "content": "naps"}
+    turns = [CHAT[1], said] * exchanges + [CHAT[1]]
+    result = session.complete([CHAT[0], *turns], max_tokens=999, end_ids=(), temperature=0)
+    fitting = (n for n in range(0, 99, 2) if len(their_prompt([CHAT[0], *turns[n:]])) <= 96)
+    assert result.forgotten == next(fitting)
+    ids = their_prompt([CHAT[0], *turns[result.forgotten :]])
+    assert (len(ids + result.ids), result.reason) == (128, "length")
+    assert result.ids[:9] == session.complete(ids, max_tokens=9, end_ids=(), temperature=0).ids
+
+
+def test_a_turn_that_cannot_fit_beside_the_system_message_is_refused(both):
+    with pytest.raises(InputError, match="the model reads 128 with its answer"):
+        TextSession(both[0]).chat([{"role": "system", "content": "x" * 120}, CHAT[1]])
+
+
+def test_whether_a_model_was_taught_to_chat():
+    def taught(**metadata):
+        return was_taught_to_chat(ByteTokenizer(), metadata)
+
+    assert was_taught_to_chat(tokenizer_with("llama3"), {"chats": False})
+    assert [taught(), taught(chats=True)] == [False, True]
+    assert [taught(training={"texts": [name]}) for name in ("a.txt", "a.JSONL")] == [False, True]
+    with pytest.raises(InputError, match="not taught to chat"):
+        encode_chat(CharTokenizer("abc"), "a")
 
 
 def test_a_model_without_a_template_gets_a_plain_one():

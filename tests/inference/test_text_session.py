@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import nnjax
 from nnjax import TextSession, reference
 from nnjax.data import CharTokenizer
-from nnjax.decoding import generator
+from nnjax.decoding import generator, scheduler
 from nnjax.errors import CheckpointError, InputError
 from nnjax.models import MLP
 from tests import oracles
@@ -18,7 +18,9 @@ from tests.helpers import (
     assert_close,
     compilations,
     lively_params,
+    need_compiler,
     needs_telemetry,
+    random_params,
     random_tokens,
 )
 
@@ -38,13 +40,13 @@ def greedy(model, prompt, count):
 @pytest.fixture
 def tokens_read(monkeypatch):
     """How many tokens each call has still to put in the cache when it starts."""
-    counts, start = [], generator._Call.__init__
+    counts, admit = [], scheduler.Scheduler.admit
 
-    def counting(call, *arguments):
-        start(call, *arguments)
-        counts.append(int((call.lengths - 1 - call.cached).sum()))
+    def counting(self, jobs):
+        admit(self, jobs)
+        counts.append(sum(job.behind for job in jobs.values()))
 
-    monkeypatch.setattr(generator._Call, "__init__", counting)
+    monkeypatch.setattr(scheduler.Scheduler, "admit", counting)
     return counts
 
 
@@ -83,7 +85,11 @@ def test_no_call_depends_on_what_earlier_ones_left_in_the_cache(backend, calls):
         text += result.ids
 
 
-def test_the_cache_grows_and_long_prompts_are_read_in_chunks(backend):
+@pytest.mark.parametrize("grows", [False, True])
+def test_long_prompts_are_read_in_chunks_and_a_cache_may_grow(backend, monkeypatch, grows):
+    if grows:
+        monkeypatch.setattr(generator, "_MOST_RESERVED_BYTES", 0)
+        monkeypatch.setattr(generator, "_USUAL_BYTES", 0)
     session = open_session(LONG, backend)
     for length, count in ((100, 170), (600, 3)):  # the first outgrows 256 slots as it goes
         prompt = random_tokens(length).tolist()
@@ -92,6 +98,39 @@ def test_the_cache_grows_and_long_prompts_are_read_in_chunks(backend):
         logits = oracles.decoder(LONG, lively_params(LONG), tokens[None, :-1])[0]
         expected = -oracles.cross_entropy(logits, tokens[1:])[length - 1 :]
         assert_close(np.array(result.log_probabilities), expected, 1e-3)
+
+
+def test_nothing_compiles_after_the_first_piece_even_past_the_context(backend):
+    session = open_session(replace(LONG, context=650), backend)
+    stream = session.stream("ab", max_tokens=700, stride=100)
+    next(stream)
+    with compilations() as count:
+        list(stream)
+        assert (count(), len(stream.result.ids)) == (0, 700)
+
+
+@pytest.mark.parametrize("implementation", ["xla", "native"])
+def test_a_narrow_cache_is_half_the_size_and_nearly_exact(implementation):
+    need_compiler()
+    model, ids, found = replace(LONG, head_dim=20), random_tokens(100).tolist(), {}
+    for cache in ("f32", "bf16"):
+        source = model, random_params(model), TOKENIZER
+        session = TextSession(source, "cpu", implementation=implementation, cache=cache)
+        result = session.complete(ids, max_tokens=9, log_probabilities=True, **GREEDY)
+        found[session._generator._kept.engine.state.cache.keys.itemsize] = result.log_probabilities
+    assert 1e-6 < np.abs(np.subtract(found[4], found[2])).max() < 0.03
+
+
+def test_a_step_in_xla_reads_no_tile_of_the_cache_past_its_tokens():
+    params, tokens = lively_params(LONG), random_tokens(2, 131)
+    _, cache = jax.jit(LONG.apply)(params, tokens[:, :130], cache=LONG.init_cache(2))
+    cache = replace(cache, values=cache.values.at[:, :, 256:].set(np.nan))
+
+    def step(params):
+        return LONG.apply(params, tokens[:, 130:], cache=cache)[0]
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(jax.jit(step)(params), oracles.decoder(LONG, params, tokens)[:, 130:], 1e-3)
 
 
 def test_only_the_new_part_of_a_prompt_is_read(backend, tokens_read):
@@ -122,14 +161,14 @@ def test_a_stop_string_ends_only_its_own_row(backend):
     assert "".join(session.stream("a", max_tokens=30, seed=1, stop=[stop])) == results[0].text
 
 
-def test_the_penalty_covers_the_prompt_and_what_was_drawn(backend):
+def test_the_penalty_covers_the_window_and_forgets_what_has_left_it(backend):
     ids, params = [3, 5], lively_params(SHORT)
     options = {"repetition_penalty": 9.0, **GREEDY}
-    result = open_session(SHORT, backend).complete(ids, max_tokens=10, **options)
-    for _ in range(10):
-        logits = oracles.decoder(SHORT, params, np.array([ids]))[0, -1]
-        ids.append(int(reference.token_probabilities(logits, seen=ids, **options).argmax()))
-    assert result.ids == ids[2:] != greedy(SHORT, ids[:2], 10)
+    result = open_session(SHORT, backend).complete(ids, max_tokens=30, **options)
+    for _ in range(30):
+        logits = oracles.decoder(SHORT, params, np.array([ids[-12:]]))[0, -1]
+        ids.append(int(reference.token_probabilities(logits, seen=ids[-12:], **options).argmax()))
+    assert result.ids == ids[2:] != greedy(SHORT, ids[:2], 30)
 
 
 @needs_telemetry
@@ -138,10 +177,12 @@ def test_a_second_call_moves_only_its_prompt_and_its_ids(backend, budget):
     session.generate("abc", max_tokens=128)
     with budget(uploads=1, compiles=0, implicit=0, live_buffers=0, live_bytes=0, syncs=2) as seen:
         session.generate("defghi", max_tokens=128)
-    assert [event.detail for event in seen.of("upload")] == ["int32[1, 260]"]
+    assert [event.detail for event in seen.of("upload")] == ["int32[1, 732]"]  # a row and its rules
     assert [event.detail for event in seen.of("readback")] == ["int32[1, 64]"] * 2
     in_place = {program.name: runs.reused for program, runs in seen.programs.items()}
-    assert in_place == {"jit(start)": 0, "jit(prefill)": 2, "jit(decode)": 2 * 3}  # the cache's
+    assert in_place.keys() == {"jit(admit)", "jit(prefill)", "jit(decode)"}
+    state = len(jax.tree.leaves(session._generator._kept.engine.state))
+    assert in_place["jit(decode)"] >= 2 * (state - 2)  # each run; two arrays have no elements
 
 
 def test_other_prompts_and_rules_compile_nothing(backend):

@@ -58,7 +58,7 @@ def test_the_native_kernel_takes_a_window_a_scale_and_a_cap(window):
     assert_close(np.array(found.log_probabilities), expected[-20:])
     assert_close(session.log_probabilities(ids), expected)
 
-    generator = session._generator
+    generator = session._resident
     cache = jax.eval_shape(lambda: generator.model.init_cache(generator.params, 1, 8))
     step = jax.make_jaxpr(generator.model.step)(generator.params, np.ones((1, 1), int), None, cache)
     assert "-attention" in str(step)
@@ -72,15 +72,18 @@ class ByRow:
 
 def test_a_server_refuses_a_function_that_reads_the_row():
     pytest.importorskip("fastapi")
-    from nnjax.serving._slots import Slots
+    from tests.serving.batchers import batching
 
     def slots(**functions):
         model = with_attention(replace(LLAMA, vocab=256, depth=1), **functions)
-        return Slots(nnjax.TextSession((model, random_params(model), ByteTokenizer())), 1, 8)
+        with batching(
+            nnjax.TextSession((model, random_params(model), ByteTokenizer())), 1, 8
+        ) as made:
+            return made.scheduler.sizes
 
     with pytest.raises(InputError, match="mask_fn ByRow reads `batch`"):
         slots(mask_fn=ByRow())
-    assert slots(score_fn=ops.RelativeBias(4, 2)).count == 1
+    assert slots(score_fn=ops.RelativeBias(4, 2)).rows == 1
 
 
 def test_a_function_for_other_heads_and_one_that_cannot_be_stored_are_refused(tmp_path):

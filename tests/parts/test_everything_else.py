@@ -3,7 +3,6 @@
 import functools
 import io
 import json
-import queue
 import re
 from dataclasses import replace
 
@@ -15,7 +14,6 @@ import pytest
 import nnjax
 from nnjax._tree import named_leaves
 from nnjax.data import ByteTokenizer, PackedBatches
-from nnjax.decoding import Sampling
 from nnjax.errors import InputError, NnjaxError
 from nnjax.losses import next_token_loss
 from nnjax.models import LoRA
@@ -168,7 +166,7 @@ def test_int8_is_close_and_packs_only_what_ops_linear_reads(model):
         assert 1e-4 < np.median(np.abs(session.log_probabilities(ids) - exact)) < 0.1
         assert len(session.complete(ids, max_tokens=3).ids) == 3
     is_packed = functools.partial(lambda kind, node: isinstance(node, kind), Packed)
-    held = jax.tree_util.tree_leaves_with_path(session._generator.params, is_leaf=is_packed)
+    held = jax.tree_util.tree_leaves_with_path(session._resident.params, is_leaf=is_packed)
     plain = {jax.tree_util.keystr(path) for path, leaf in held if not is_packed(leaf)}
     kernels = {re.findall(r"\w+", name)[-2] for name in plain if "kernel" in name}
     assert kernels == {DECODERS["swapped"]: {"mix"}, DECODERS["shipped"]: {"router"}}.get(
@@ -178,33 +176,21 @@ def test_int8_is_close_and_packs_only_what_ops_linear_reads(model):
 
 @models
 def test_requests_that_share_slots_get_what_each_gets_alone(model):
-    pytest.importorskip("fastapi")
-    pytest.importorskip("prometheus_client")
-    from nnjax.serving._batcher import Batcher
-    from nnjax.serving._job import Job, Order
-    from nnjax.serving._metrics import Metrics
-    from nnjax.serving._slots import Slots
+    from tests.serving.batchers import batching, run, ticket
 
-    params, tokenizer = weights(model), ByteTokenizer()
-    slots = Slots(nnjax.TextSession((model, params, tokenizer)), 2, model.context)
-    batcher = Batcher(slots, 20, Metrics(nnjax.telemetry.Counts()))
+    params = weights(model)
+    session = nnjax.TextSession((model, params, ByteTokenizer()))
 
     def check(*prompts):
-        inboxes = [queue.Queue() for _ in prompts]
-        orders = [Order(ids, 5, sampling=Sampling(0), owner="me") for ids in prompts]
-        pairs = zip(orders, inboxes, strict=True)
-        batcher.submit([Job(order, tokenizer, inbox.put) for order, inbox in pairs])
-        found = [[inbox.get(timeout=120).scores[0][0] for _ in range(5)] for inbox in inboxes]
+        found, _ = run(batcher, [ticket(ids, 5, owner="me") for ids in prompts])
         assert found == [greedy(model, params, ids, 5) for ids in prompts]
         return found
 
-    try:
+    with batching(session, 2, model.context) as batcher:
         check(prompt(1), prompt(12, 1), prompt(30, 2), prompt(2, 3), prompt(1, 4))
         [reply] = check(prompt(18))
         check([*prompt(18), *reply, 1, 2], prompt(18))  # the next turn, and the first again
         check([*prompt(18), *reply[:2], 3], prompt(10))
-    finally:
-        batcher.close()
 
 
 @pytest.fixture

@@ -21,5 +21,5 @@ def parrot(tmp_path_factory):
     for n, byte in enumerate(says):
         table[byte], head[n, says[(n + 1) % len(says)]] = np.eye(16)[n], 20
     folder = tmp_path_factory.mktemp("models") / "parrot"
-    nnjax.save(folder, model, params, tokenizer=ByteTokenizer())
+    nnjax.save(folder, model, params, tokenizer=ByteTokenizer(), metadata={"chats": True})
     return folder

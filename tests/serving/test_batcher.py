@@ -1,25 +1,21 @@
 """The scheduler, step by step, without HTTP."""
 
 import functools
-import queue
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
 import nnjax
 from nnjax.data import CharTokenizer
 from nnjax.decoding import Sampling
+from nnjax.decoding.engine import Engine
+from nnjax.decoding.scheduler import Scheduler
 from nnjax.errors import NonFiniteError
 from tests import oracles
 from tests.helpers import LLAMA, lively_params, need_compiler, random_tokens
-
-pytest.importorskip("fastapi")
-pytest.importorskip("prometheus_client")
-from nnjax.serving._batcher import Batcher
-from nnjax.serving._job import Job, Order
-from nnjax.serving._metrics import Metrics
-from nnjax.serving._slots import Slots
+from tests.serving import batchers
 
 MODEL, TOKENIZER = replace(LLAMA, depth=1, context=256), CharTokenizer("abcdefghijklmnopq")
 PARAMS, POISON = lively_params(MODEL), 16
@@ -27,42 +23,25 @@ PARAMS["tokens"]["embedding"][POISON] = np.nan
 
 
 @functools.cache
-def make_slots(implementation):
+def open_session(implementation):
     backend = "cpu" if implementation == "native" and need_compiler() else "auto"
-    source = MODEL, PARAMS, TOKENIZER
-    return Slots(nnjax.TextSession(source, backend, implementation=implementation), 4, 256)
+    return nnjax.TextSession((MODEL, PARAMS, TOKENIZER), backend, implementation=implementation)
 
 
 @pytest.fixture(params=["xla", "native"])
 def batcher(request):
-    batcher = Batcher(make_slots(request.param), 20, Metrics(nnjax.telemetry.Counts()))
-    yield batcher
-    batcher.close()
+    with batchers.batching(open_session(request.param), 4, 256) as batcher:
+        yield batcher
 
 
 def prompt(length, seed=0):
     return random_tokens(length, vocab=POISON, seed=seed).tolist()
 
 
-def run(batcher, *requests, watch=lambda job, news: None, penalty=1):
-    """Greedy jobs of (prompt, count). Gives each one's ids or error, and the order of the news."""
-    inbox, results, order = queue.Queue(), [[] for _ in requests], []
-
-    def deliver(n, news):
-        watch(jobs[n], news)
-        inbox.put((n, news, isinstance(news, Exception) or news.reason or jobs[n].cancelled))
-
-    sampling = Sampling(0, repetition_penalty=penalty)
-    orders = [Order(*each, sampling=sampling, bias={POISON: -1e9}) for each in requests]
-    jobs = [Job(each, TOKENIZER, functools.partial(deliver, n)) for n, each in enumerate(orders)]
-    batcher.submit(jobs)
-    for _ in jobs:
-        last = False
-        while not last:
-            n, news, last = inbox.get(timeout=60)
-            results[n] = news if isinstance(news, Exception) else [*results[n], news.scores[0][0]]
-            order.append(n)
-    return results, order
+def run(batcher, *requests, penalty=1, **options):
+    """Greedy jobs of (prompt, count)."""
+    rules = {"sampling": Sampling(0, repetition_penalty=penalty), "bias": {POISON: -1e9}}
+    return batchers.run(batcher, [batchers.ticket(*each, **rules) for each in requests], **options)
 
 
 def expected(ids, count):
@@ -80,38 +59,43 @@ def test_jobs_that_join_and_leave_get_what_each_gets_alone_also_past_the_context
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(batcher):
     _, order = run(batcher, (prompt(1), 9), (prompt(250, 1), 1), (prompt(9, 2), 1))
     assert order.index(2) < order.index(1)
-    assert order[: order.index(1)].count(0) >= 5  # a token after each of the five chunks
+    assert order[: order.index(1)].count(0) >= 4  # a token after each of the four chunks
 
 
-def test_the_row_that_fills_a_batch_leaves_its_idle_slot_as_it_was(batcher):
-    slots, job = batcher.slots, Job(Order([3, 4], 1, sampling=Sampling(0)), TOKENIZER, print)
-    for slot in range(4):
-        slots.admit(slot, job.window, {POISON: -1e9})
-        slots.prefill(slot, 0, [3])
-    job.cached = 1
-    _, together = slots.decode([job.row(slot) for slot in range(3)])
-    _, afterwards = slots.decode([job.row(3)])
-    np.testing.assert_allclose(afterwards[0, 0], together[0, 0], rtol=1e-4)
+def test_a_paused_job_stays_as_it_is_while_the_others_fill_a_batch(batcher):
+    requests = [(prompt(3, seed), 80 - 10 * seed) for seed in range(4)]
+    tickets = [batchers.ticket(*each, bias={POISON: -1e9}) for each in requests]
+    tickets[0].paused = lambda: tickets[0].ids and len(tickets[1].ids) < 70
+    found, order = batchers.run(batcher, tickets)
+    assert found == [expected(*request) for request in requests]
+    assert order[-1] == 0
+
+
+def test_past_the_context_a_penalised_job_is_what_a_session_draws(batcher):
+    options = {"max_tokens": 300, "temperature": 0, "repetition_penalty": 1.5}
+    healthy = PARAMS | {"head": {"kernel": PARAMS["head"]["kernel"][:, :POISON]}}
+    healthy["tokens"] = {"embedding": PARAMS["tokens"]["embedding"][:POISON]}
+    alone = nnjax.decoding.generate(replace(MODEL, vocab=POISON), healthy, [1], **options)
+    assert run(batcher, ([1], 300), penalty=1.5)[0] == [alone]
 
 
 def test_a_job_is_not_penalised_for_the_tokens_of_its_slots_last_job(batcher):
-    batcher.slots.reset()
     requests = [([token], 6) for token in range(4)]
     fresh, _ = run(batcher, *requests, penalty=50)
     run(batcher, *[(list(range(POISON)), 1)] * 4)
     assert run(batcher, *requests, penalty=50)[0] == fresh
 
 
-def test_a_cancelled_job_leaves_within_a_step(batcher):
+def test_a_cancelled_job_leaves_before_its_next_run(batcher):
     left = []
 
-    def leave(job, news):
-        if job.order.max_tokens > 100:
-            job.cancelled = True
-            left.append(job)
+    def leave(ticket):
+        if ticket.job.request.max_tokens > 100:
+            ticket.cancelled = True
+            left.append(ticket.job)
 
     run(batcher, (prompt(3), 200), (prompt(3), 20), watch=leave)
-    assert [job.drawn for job in left] == [2]  # the step that was under way
+    assert [job.drawn for job in left] == [1]
 
 
 def test_a_job_that_meets_nan_fails_alone_and_leaves_its_slot_clean(batcher):
@@ -123,7 +107,7 @@ def test_a_job_that_meets_nan_fails_alone_and_leaves_its_slot_clean(batcher):
 
 def test_after_a_failed_step_its_jobs_are_told_and_the_next_are_served(batcher, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Slots, "decode", lambda *_: 1 / 0)
+        patch.setattr(Scheduler, "_decode", lambda *_: 1 / 0)
         assert isinstance(run(batcher, (prompt(5), 3))[0][0], ZeroDivisionError)
     assert run(batcher, (prompt(5), 3))[0] == [expected(prompt(5), 3)]
 
@@ -131,8 +115,18 @@ def test_after_a_failed_step_its_jobs_are_told_and_the_next_are_served(batcher, 
 @pytest.fixture
 def prefilled(monkeypatch):
     """The ids that have gone through the model as prompts."""
-    ids, real = [], Slots.prefill
-    monkeypatch.setattr(Slots, "prefill", lambda *given: ids.extend(given[3]) or real(*given))
+    ids, real = [], Engine.prefill
+
+    def noting(engine, rows, *others):
+        with jax.transfer_guard("allow"):
+            before = engine.state.rows.cached.tolist()
+            real(engine, rows, *others)
+            after = jax.device_get(engine.state.rows)
+            ids.extend(
+                x for n in rows for x in after.tokens[n, before[n] : after.cached[n]].tolist()
+            )
+
+    monkeypatch.setattr(Engine, "prefill", noting)
     return ids
 
 

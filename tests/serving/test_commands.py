@@ -14,10 +14,12 @@ from itertools import cycle
 import pytest
 
 import nnjax
+from nnjax._printable import printable
 from nnjax.cli import _serve
 from nnjax.cli._app import app
+from nnjax.data import CharTokenizer
 from nnjax.errors import InputError
-from tests.helpers import run_nnjax, start_python
+from tests.helpers import LLAMA, lively_params, run_nnjax, start_python
 from tests.serving.servers import refusal, serving
 
 pytest.importorskip("fastapi")
@@ -137,7 +139,7 @@ def test_a_chat_remembers_what_fits_and_prints_no_control_code(parrot, monkeypat
         heard.append(turns)
         return stream(session, turns, **options)
 
-    lines = ["one", "", "two", "x" * 99, "three", "/reset", "four", "/exit", "five"]
+    lines = ["one", "", "two", "x" * 99, "three", "33", "/reset", "four", "/exit", "five"]
     monkeypatch.setattr(nnjax.TextSession, "stream", listen)
     monkeypatch.setattr("nnjax.cli._chat.keep_compiled_programs", lambda: None)
     monkeypatch.setattr(sys, "stdin", io.StringIO("\r\n".join(lines)))
@@ -148,16 +150,68 @@ def test_a_chat_remembers_what_fits_and_prints_no_control_code(parrot, monkeypat
     assert said == [
         ["Be", "one"],
         ["Be", "one", reply, "two"],
-        ["Be", "two", reply, "three"],
+        ["Be", "one", reply, "two", reply, "x" * 99],
+        ["Be", "one", reply, "two", reply, "three"],
+        ["Be", "two", reply, "three", reply, "33"],
         ["Be", "four"],
     ]
-    assert output == "<b>\\x1b[2J\n" * 4
+    assert output == "<b>\\x1b[2J\n" * 5
     assert "the model reads 96" in notes
-    assert notes.count("no longer fit") == 1
+    assert notes.count("no longer fit") == 2
+    assert notes.count("Cut short by --max-tokens") == 5
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    for name in ("chat", "generate"):
+        monkeypatch.setattr(f"nnjax.cli._{name}.keep_compiled_programs", lambda: None)
+
+    def run(*arguments, typed=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        app(list(map(str, arguments)), standalone_mode=False)
+        return capsys.readouterr()
+
+    return run
+
+
+def test_a_model_that_was_not_taught_to_chat_continues_and_says_so(command, tmp_path):
+    source = LLAMA, lively_params(LLAMA), CharTokenizer("abcdefghijklmnopq")
+    nnjax.save(tmp_path, *source[:2], tokenizer=source[2])
+    output, notes = command("chat", "--model", tmp_path, "--max-tokens=20", "--seed=1", typed="fad")
+    assert (
+        output
+        == nnjax.TextSession(source).generate("fad", max_tokens=20, seed=1, temperature=0.8) + "\n"
+    )
+    assert "not taught to chat, so it continues each line" in notes
+
+
+def test_chat_starts_from_the_published_sampling(command, tmp_path):
+    from tests.pretrained import edit, saved
+
+    saved(tmp_path)
+    edit(tmp_path / "generation_config.json", do_sample=True, top_k=2, temperature=3, top_p=7)
+    output, _ = command("chat", "--model", tmp_path, "--seed=1", "--temperature=2", typed="a")
+    expected = nnjax.TextSession(tmp_path).chat("a", seed=1, top_k=2, temperature=2)
+    assert output == printable(expected.lstrip()) + "\n"
+
+
+def test_the_commands_take_constraints(command, parrot, tmp_path):
+    generate, schema = ("generate", "--model", parrot), '{"const": {"é": 1}}'
+    for encoding in ("utf-8-sig", "utf-16"):
+        (tmp_path / "schema").write_text(schema + "\r\n", encoding=encoding)
+        assert command(*generate, "--schema", tmp_path / "schema").out == '{"é": 1}\n'
+    assert command(*generate, "--schema", schema).out == '{"é": 1}\n'
+    (tmp_path / "grammar").write_bytes(b'# a comment\r\nroot ::= "x" y\r\n\r\ny ::= "y"\r\n')
+    assert command(*generate, "--grammar", tmp_path / "grammar").out == "xy\n"
+    assert command("chat", "--model", parrot, "--choice=<b", "--choice=no", typed="a").out == "<b\n"
+    with pytest.raises(InputError, match="Raise --max-tokens"):
+        command(*generate, "--regex=a{9}", "--max-tokens=3")
+    with pytest.raises(InputError, match=r"Cannot read none\.json"):
+        command(*generate, "--schema=none.json")
 
 
 def test_ctrl_c_stops_an_answer_and_not_the_chat(parrot):
-    command = "-m", "nnjax", "chat", "--model", parrot, "--max-tokens", 10**9
+    command = "-m", "nnjax", "chat", "--model", parrot, "--max-tokens", 10**9, "--mode=continue"
     with start_python(*command, stdin=subprocess.PIPE) as chat:
         try:
             for _ in range(2):

@@ -101,6 +101,53 @@ def test_a_chat_goes_through_the_template_in_any_spelling(client, model):
     assert client.chat.completions.create(messages=again, max_tokens=1, **GREEDY).choices
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("count", [0, 2])
+def test_an_echoed_prompt_is_scored_as_in_transformers(client, model, count, streamed):
+    text = "the café naps" * 20
+    ids = make_tokenizer().encode(text)
+    assert len(ids) > 64  # so it takes two chunks
+    answer = client.completions.create(
+        prompt=text, echo=True, logprobs=2, max_tokens=count, stream=streamed, **GREEDY
+    )
+    choices = [chunk.choices[0] for chunk in (answer if streamed else [answer])]
+    table = {
+        name: [x for each in choices for x in getattr(each.logprobs, name)]
+        for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+    }
+    ids += greedy(model, ids, count)[0]
+    scores = model[1](torch.tensor([ids])).logits[0, :-1].log_softmax(-1).detach().numpy()
+    assert table["token_logprobs"][0] is table["top_logprobs"][0] is None
+    assert_close(np.array(table["token_logprobs"][1:]), scores[range(len(scores)), ids[1:]])
+    best = [max(each.values()) for each in table["top_logprobs"][1:]]
+    assert_close(np.array(best), scores[:, : len(make_tokenizer())].max(axis=1))
+    assert text[table["text_offset"][2] :].startswith(table["tokens"][2])
+    assert (choices[0].text[: len(text)], choices[-1].finish_reason) == (text, "length")
+
+
+def test_a_model_that_knows_no_tools_ignores_them_unless_one_is_required(client):
+    tools = [{"type": "function", "function": {"name": "a"}}]
+
+    def ask(**more):
+        return client.chat.completions.create(messages=USER, max_tokens=9, **GREEDY, **more).choices
+
+    assert ask(tools=tools) == ask()
+    (cut,) = ask(tools=tools, tool_choice="required")
+    assert (cut.message.content, cut.finish_reason) == ('{"name": ', "length")
+
+
+def test_a_chat_ends_with_the_context_and_drops_turns_only_if_it_may(client, server):
+    answer = client.chat.completions.create(messages=USER, max_tokens=999, **NO_END, **GREEDY)
+    assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (128, "length")
+    body = {"messages": USER * 20, "max_tokens": 1}
+    assert refusal(server.ask("POST", CHATS, body), 400)["code"] == "context_length_exceeded"
+    answer = server.ask("POST", CHATS, body | {"truncation": "auto"})
+    kept = make_tokenizer().apply_chat_template(
+        USER * (20 - int(answer.headers["x-forgotten-messages"])), add_generation_prompt=True
+    )
+    assert 110 < json.loads(answer.text)["usage"]["prompt_tokens"] == len(kept["input_ids"])
+
+
 def test_bias_and_penalties_follow_the_published_formula(client, model):
     def adjust(logits, new):
         counts = np.bincount(new, minlength=len(logits))
@@ -128,8 +175,9 @@ def test_a_seed_gives_the_sessions_text_and_each_choice_another(client, model):
 
 def test_a_stream_has_the_role_the_text_the_reason_the_usage_and_the_end(client, server):
     request = {"model": "tiny", "messages": USER, "seed": 5, "max_tokens": 60, "logprobs": True}
-    whole = client.chat.completions.create(**request, **NO_END)
-    request |= {"stream": True, "stream_options": {"include_usage": True}, **NO_END}
+    request["logit_bias"] = dict.fromkeys("012", -100)  # the special tokens
+    whole = client.chat.completions.create(**request)
+    request |= {"stream": True, "stream_options": {"include_usage": True}}
     first, *middle, last, usage = chunks = list(client.chat.completions.create(**request))
     for chunk in chunks:
         type(chunk).model_validate(chunk.to_dict())
@@ -137,6 +185,8 @@ def test_a_stream_has_the_role_the_text_the_reason_the_usage_and_the_end(client,
     text = "".join(chunk.choices[0].delta.content or "" for chunk in middle)
     assert text == whole.choices[0].message.content
     assert "\ufffd" in text  # so characters were split over tokens
+    spelled = bytes(byte for entry in whole.choices[0].logprobs.content for byte in entry.bytes)
+    assert spelled.decode(errors="replace") == text
     assert sum(len(chunk.choices[0].logprobs.content) for chunk in middle) == 60
     assert {chunk.choices[0].finish_reason for chunk in middle} == {None}
     assert (last.choices[0].finish_reason, usage.choices, usage.usage) == (
@@ -188,12 +238,19 @@ def test_a_full_queue_is_told_429_and_clients_that_leave_free_their_places(clien
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 MISTAKES = [
     (CHATS, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
-    (CHATS, {"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role"),
+    (CHATS, {"messages": [{"role": "critic", "content": "1"}]}, "messages[0].role"),
     (CHATS, {"messages": [{"role": "user", "content": None}]}, "messages[0].content"),
     (CHATS, {"messages": []}, "messages"),
     (CHATS, {"messages": USER * 40}, "messages"),
-    (CHATS, {"messages": USER, "tools": [{"type": "function"}]}, "tools"),
-    (CHATS, {"messages": USER, "response_format": {"type": "json_object"}}, "response_format"),
+    (CHATS, {"messages": USER, "tools": [{"type": "function"}]}, "tools[0].function"),
+    (CHATS, {"messages": USER, "response_format": {"type": "json_schema"}}, "response_format"),
+    (CHATS, {"messages": USER, "response_format": {"type": "json_object"}, "stop": "a"}, "stop"),
+    (
+        CHATS,
+        {"messages": USER, "chat_template_kwargs": {"a": json.loads("[" * 600 + "]" * 600)}},
+        "messages",
+    ),
+    (TEXTS, {"structured_outputs": {"regex": "("}}, "structured_outputs"),
     (CHATS, {"messages": USER, "top_logprobs": 2}, "top_logprobs"),
     (CHATS, {"messages": USER, "stream_options": {}}, "stream_options"),
     (TEXTS, {"prompt": "x" * 200}, "prompt"),
@@ -201,13 +258,12 @@ MISTAKES = [
     (TEXTS, {"prompt": "\ud800"}, "prompt"),
     *[(TEXTS, {"prompt": bad}, "prompt") for bad in ([300], [-1], [2**70], [], [[]], 7, [True])],
     *[(TEXTS, {"temperature": bad}, "temperature") for bad in (-1, 3, "1", float("nan"))],
-    *[(TEXTS, {"max_tokens": bad}, "max_tokens") for bad in (0, 1.5, True, 10**7)],
+    *[(TEXTS, {"max_tokens": bad}, "max_tokens") for bad in (-1, 1.5, True, 10**7)],
     *[(TEXTS, {"logit_bias": bad}, "logit_bias") for bad in ({"300": 1}, {"a": 1}, {"1": 101})],
     (TEXTS, {"stop": ""}, "stop"),
     (TEXTS, {"n": 13}, "n"),
     (TEXTS, {"best_of": 2}, "best_of"),
     (TEXTS, {"suffix": "end"}, "suffix"),
-    (TEXTS, {"echo": True, "logprobs": 0}, "echo"),
     (TEXTS, {"colour": "red"}, "colour"),
     *[(TEXTS, bad, None) for bad in (b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000)],
 ]
@@ -225,11 +281,13 @@ def test_each_mistake_is_told_400_with_its_field(server):
 def test_every_field_that_the_client_knows_is_honoured_or_refused_or_has_no_bearing():
     from openai.types import CompletionCreateParams, EmbeddingCreateParams
     from openai.types.chat import CompletionCreateParams as ChatParams
+    from openai.types.responses import ResponseCreateParams
 
-    from nnjax.serving import _requests
+    from nnjax.serving import _requests, _responses
 
     theirs = CompletionCreateParams.__args__[0], ChatParams.__args__[0], EmbeddingCreateParams
     ours = _requests.CompletionRequest, _requests.Chat, _requests.Embedding
+    theirs, ours = (*theirs, ResponseCreateParams.__args__[0]), (*ours, _responses.ResponseRequest)
     for published, body in zip(theirs, ours, strict=True):
         fields = published.__annotations__.keys()
         assert {*body.UNSUPPORTED, *body.NO_BEARING} <= fields
@@ -239,6 +297,10 @@ def test_every_field_that_the_client_knows_is_honoured_or_refused_or_has_no_bear
             "min_p",
             "repetition_penalty",
             "truncate",
+            "chat_template_kwargs",
+            "response_format",
+            "structured_outputs",
+            "truncation",
         }
 
 

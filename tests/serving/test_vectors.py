@@ -1,6 +1,8 @@
+import importlib
 import json
 
 import numpy as np
+import pytest
 
 import nnjax
 from nnjax.data import ByteTokenizer
@@ -15,7 +17,10 @@ def test_embeddings_as_floats_and_base64(tmp_path):
     texts = ["é" * n for n in (1, 16, 2, 3, 4, 5, 9)]
     ids = np.array([np.resize(list(text.encode()), 32) for text in texts])
     expected = model.embed(params, ids, mask=np.arange(32) < [[2 * len(t)] for t in texts])
-    with serving(tmp_path, "--name", "m") as server, server.client() as client:
+    langchain = pytest.importorskip("langchain_openai")
+    flags = "--name", "m", "--import", "tests.serving.small_vocabulary"
+    importlib.import_module(flags[-1])
+    with serving(tmp_path, *flags) as server, server.client() as client:
         before = server.metrics()["compiles_total"]
         for spelling in ({}, {"encoding_format": "float"}):  # the client's default is base64
             answer = client.embeddings.create(model="m", input=texts, dimensions=16, **spelling)
@@ -23,8 +28,10 @@ def test_embeddings_as_floats_and_base64(tmp_path):
             assert answer.usage.prompt_tokens == 80
         cut = client.embeddings.create(model="m", input="é" * 99, extra_body={"truncate": True})
         assert_close(np.array(cut.data[0].embedding), expected[1])
+        by_ids = langchain.OpenAIEmbeddings(model="m", api_key="-", client=client.embeddings)
+        assert_close(np.array(by_ids.embed_documents(texts)), expected)
         assert server.metrics()["compiles_total"] == before
-        for bad in ("x" * 33, "", [], [[1, 2]], ["a"] * 2049):
+        for bad in ("x" * 33, "", [], [[]], [[999]], [-1], ["a"] * 2049):
             error = refusal(server.ask("POST", "/v1/embeddings", {"input": bad}), 400)
             assert error["param"] == "input"
         refusal(server.ask("POST", "/v1/embeddings", {"input": "a", "dimensions": 8}), 400)

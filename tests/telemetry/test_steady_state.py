@@ -11,7 +11,7 @@ import pytest
 import nnjax
 from nnjax import decoding, telemetry
 from nnjax.data import random_windows
-from nnjax.decoding import generator
+from nnjax.decoding import engine
 from nnjax.errors import BudgetError, InputError
 from nnjax.losses import next_token_loss
 from nnjax.training import make_optimizer
@@ -97,21 +97,24 @@ def test_generation_is_steady_for_1000_tokens(backend, budget, context):
 @pytest.mark.parametrize(
     ("fault", "failure"),
     [
-        (lambda call, kept: int(call.output.drawn), "implicit: 1,"),
-        (lambda call, kept: jax.jit(lambda x: x + 1)(call.output.drawn), "compiles: 1,"),
-        (lambda call, kept: kept.append(call.window.tokens), "live_buffers: 1,"),
+        (lambda call, kept: int(call._report.steps), "implicit: 1,"),
+        (lambda call, kept: jax.jit(lambda x: x + 1)(call._report.steps), "compiles: 1,"),
+        (
+            lambda call, kept: kept.append(jax.device_put(call.state.rows.tokens, may_alias=False)),
+            "live_buffers: 1,",
+        ),
     ],
     ids=["read", "recompile", "leak"],
 )
 def test_twins_faults_in_generation(backend, budget, monkeypatch, fault, failure):
-    decode, kept = generator._Call.decode, []
+    decode, kept = engine.Engine.decode, []
 
-    def faulty(call, count):
+    def faulty(call, *arguments):
         with jax.transfer_guard("allow"):
             fault(call, kept)
-        decode(call, count)
+        decode(call, *arguments)
 
-    monkeypatch.setattr(generator._Call, "decode", faulty)
+    monkeypatch.setattr(engine.Engine, "decode", faulty)
     with pytest.raises(BudgetError, match=failure):
         generate(budget, backend, 32, runs=1)
 

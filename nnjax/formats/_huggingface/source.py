@@ -66,9 +66,14 @@ def _open(files: Folder) -> ForeignModel:
             ends = [*end_ids, own] if own is not None and own < model.vocab else end_ids
             return replace(found, end_ids=tuple(dict.fromkeys(ends)), generation=generation)
 
+    def weight_files() -> list[Path]:
+        with _explained(files):
+            found = [base.find(name) for name in (CONFIG, *weights.shards(base))]
+        return [] if adapted or None in found else list(filter(None, found))
+
     size = sum(path.stat().st_size for path in paths if path) if all(paths) else None
     format = f"Hugging Face ({config['model_type']}{', with a PEFT adapter' * adapted})"
-    return ForeignModel(files.name, format, model, size, reader, tokenizer, metadata)
+    return ForeignModel(files.name, format, model, size, reader, tokenizer, metadata, weight_files)
 
 
 def _base_of(files: Folder) -> Folder:

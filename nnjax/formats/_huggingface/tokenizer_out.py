@@ -5,6 +5,7 @@ from typing import Any
 
 from nnjax.data import BPETokenizer, ByteTokenizer, CharTokenizer, PretrainedTokenizer, Tokenizer
 from nnjax.data.bpe import WORD
+from nnjax.data.spelling import BYTE_LETTERS
 from nnjax.errors import InputError
 
 _BYTE_LEVEL = {
@@ -40,9 +41,7 @@ def _definition(tokenizer: Tokenizer) -> dict[str, Any]:
         return {"model": _model(list(tokenizer.alphabet), []), "decoder": {"type": "Fuse"}}
     if not isinstance(tokenizer, ByteTokenizer | BPETokenizer):
         raise InputError(f"A {type(tokenizer).__name__} has no counterpart. Export without it.")
-    # The format spells each byte as a visible character: itself, or the next free one from U+0100.
-    visible, spare = {*range(33, 127), *range(161, 173), *range(174, 256)}, iter(range(256, 512))
-    tokens, merges = [chr(byte if byte in visible else next(spare)) for byte in range(256)], []
+    tokens, merges = list(BYTE_LETTERS), []
     for left, right in getattr(tokenizer, "merges", ()):
         merges.append([tokens[left], tokens[right]])
         tokens.append(tokens[left] + tokens[right])

@@ -7,6 +7,46 @@
 namespace nnjax {
 
 constexpr int kLargestHead = 512;
+// Up to this many tokens a row, each is attended as if it came alone. So a step that checks a few
+// guessed tokens gives the very bits that decoding them one by one would.
+constexpr int kFewTokens = 8;
+
+// Keys or values [rows, capacity, kv_heads, dim], in float32 or as the bits of bfloat16.
+struct Stored {
+  void* data;
+  bool narrow;
+
+  struct Block {
+    const float* first;
+    int64_t stride;
+  };
+
+  uintptr_t address(int64_t at) const { return uintptr_t(data) + at * (narrow ? 2 : 4); }
+
+  void write(int64_t at, const float* from, int64_t count) const {
+    if (!narrow) return (void)std::copy_n(from, count, static_cast<float*>(data) + at);
+    for (int64_t n = 0; n < count; ++n) {
+      const uint32_t bits = load<uint32_t>(from + n);
+      const uint32_t nearest = bits + 0x7fff + (bits >> 16 & 1);
+      static_cast<uint16_t*>(data)[at + n] = std::isnan(from[n]) ? 0x7fc0 : nearest >> 16;
+    }
+  }
+
+  // One head of `count` tokens that lie `stride` apart. Narrow ones are widened into `room`.
+  Block read(int64_t at, int64_t stride, int64_t count, int64_t dim, float* room) const {
+    if (!narrow) return {static_cast<const float*>(data) + at, stride};
+    for (int64_t token = 0; token < count; ++token) {
+      const uint16_t* from = static_cast<const uint16_t*>(data) + at + token * stride;
+      float* to = room + token * dim;
+      int64_t n = 0;
+      for (; n + kLanes <= dim; n += kLanes) {
+        store(to + n, __builtin_convertvector(load<Halves>(from + n), Words) << 16);
+      }
+      for (; n < dim; ++n) store(to + n, uint32_t{from[n]} << 16);
+    }
+    return {room, dim};
+  }
+};
 
 struct Attention {
   int64_t batch, time, heads, kv_heads, dim, capacity;
@@ -14,19 +54,22 @@ struct Attention {
   const float *cos, *sin;    // [batch, time, dim / 2] or null
   const int32_t* slots;      // [batch, time]; a token whose slot is not in the cache is padding
   const int32_t* rows;       // [batch], each one's row in the cache; or null for its own
-  float *keys, *values;      // [rows, capacity, kv_heads, dim]
+  Stored keys, values;
   float* out;                // [batch, time, heads, dim]; it holds the queries meanwhile
   float* workspace;
   int64_t window;            // the most keys that a token sees
   float scale, cap;          // of the scores; a soft cap of 0 is none
 
-  static int64_t workspace_bytes(int64_t batch, int64_t heads, int64_t dim, int64_t capacity) {
-    return batch * ceil_div(capacity, kKeys) * heads * part_size(dim) * sizeof(float);
+  static int64_t workspace_bytes(int64_t batch, int64_t time, int64_t heads, int64_t dim,
+                                 int64_t capacity) {
+    const int64_t tokens = time <= kFewTokens ? batch * time : 0;
+    return tokens * ceil_div(capacity, kKeys) * heads * part_size(dim) * sizeof(float);
   }
 
   void run(int64_t tiles) const {
-    for_each(tiles, batch * time, heads * dim, [&](int64_t token) { prepare(token); });
-    if (time > 1) {
+    const int64_t tokens = batch * time;
+    for_each(tiles, tokens, heads * dim, [&](int64_t token) { prepare(token); });
+    if (time > kFewTokens) {
       const int64_t panels = ceil_div(time, kPanel);
       for_each(tiles, batch * heads * panels, kPanel * kKeys * dim, [&](int64_t n) {
         attend_panel(n / panels / heads, n / panels % heads, n % panels * kPanel);
@@ -34,10 +77,12 @@ struct Attention {
       return;
     }
     int64_t blocks = 0;
-    for (int64_t row = 0; row < batch; ++row) blocks = std::max(blocks, ceil_div(seen(row), kKeys));
-    for_each(tiles, batch * blocks, 2 * kKeys * heads * dim,
-             [&](int64_t n) { attend_block(n / blocks, n % blocks); });
-    for_each(tiles, batch * heads, blocks * dim, [&](int64_t n) { join(n / heads, n % heads); });
+    for (int64_t n = 0; n < tokens; ++n) blocks = std::max(blocks, ceil_div(seen(n), kKeys));
+    for_each(tiles, tokens * blocks, 2 * kKeys * heads * dim, [&](int64_t n) {
+      // A row's tokens follow one another through each block, which is then fetched once.
+      attend_block(n / (time * blocks) * time + n % time, n / time % blocks);
+    });
+    for_each(tiles, tokens * heads, blocks * dim, [&](int64_t n) { join(n / heads, n % heads); });
   }
 
  private:
@@ -65,8 +110,12 @@ struct Attention {
     if (!seen(token)) return (void)std::fill_n(queries, heads * dim, 0);
     const int64_t at = place(token / time, slots[token]);
     turn(token, from, queries, heads);
-    turn(token, from + heads * dim, keys + at, kv_heads);
-    std::copy_n(from + (heads + kv_heads) * dim, kv_heads * dim, values + at);
+    for (int64_t head = 0; head < kv_heads; ++head) {
+      float key[kLargestHead];
+      turn(token, from + (heads + head) * dim, key, 1);
+      keys.write(at + head * dim, key, dim);
+    }
+    values.write(at, from + (heads + kv_heads) * dim, kv_heads * dim);
   }
 
   void turn(int64_t token, const float* from, float* to, int64_t count) const {
@@ -83,22 +132,22 @@ struct Attention {
     }
   }
 
-  // One token a row. Each block of keys gives each head a part: its best score, the sum of the
+  // A token at a time. Each block of keys gives each head a part: its best score, the sum of the
   // exponentials, and their weighted values. `join` then rescales the parts.
 
   static int64_t part_size(int64_t dim) { return kLanes + ceil_div(dim, kLanes) * kLanes; }
 
-  float* part(int64_t row, int64_t block, int64_t head) const {
-    return workspace + ((row * ceil_div(capacity, kKeys) + block) * heads + head) * part_size(dim);
+  float* part(int64_t token, int64_t block, int64_t head) const {
+    return workspace + ((token * ceil_div(capacity, kKeys) + block) * heads + head) * part_size(dim);
   }
 
-  void attend_block(int64_t row, int64_t block) const {
-    const int64_t count = std::min<int64_t>(kKeys, seen(row) - block * kKeys);
+  void attend_block(int64_t token, int64_t block) const {
+    const int64_t count = std::min<int64_t>(kKeys, seen(token) - block * kKeys);
     const int64_t share = heads / kv_heads;
-    if (block < first_seen(row) / kKeys) return;
+    if (block < first_seen(token) / kKeys) return;
     for (int64_t head = 0; count > 0 && head < heads;) {
       with_constant<4>(share - head % share, [&](auto together) {
-        attend_heads<together>(row, block, head, count);
+        attend_heads<together>(token, block, head, count);
         head += together;
       });
     }
@@ -106,21 +155,22 @@ struct Attention {
 
   // These heads share their keys and values, which are loaded once for all.
   template <int Heads>
-  __attribute__((noinline)) void attend_heads(int64_t row, int64_t block, int64_t head,
+  __attribute__((noinline)) void attend_heads(int64_t token, int64_t block, int64_t head,
                                               int64_t count) const {
-    const int64_t stride = kv_heads * dim, at = place(row, block * kKeys, head);
-    const float* const q = out + (row * heads + head) * dim;
-    const int64_t hidden = std::max<int64_t>(first_seen(row) - block * kKeys, 0);
+    const int64_t stride = kv_heads * dim, at = place(token / time, block * kKeys, head);
+    const float* const q = out + (token * heads + head) * dim;
+    const int64_t hidden = std::max<int64_t>(first_seen(token) - block * kKeys, 0);
     // Each head in turn fetches a share of the next block, in the order of memory.
     const int64_t share = head / (heads / kv_heads) * kKeys * dim;
-    const uintptr_t next = 4 * (place(row, (block + 1) * kKeys) + share);
-    float scores[Heads][kKeys] = {};
+    const int64_t next = place(token / time, (block + 1) * kKeys) + share;
+    float scores[Heads][kKeys] = {}, room[kKeys * kLargestHead];
 
+    const auto ks = keys.read(at, stride, count, dim, room);
     for (int64_t key = hidden; key < count; ++key) {
       Floats sums[Heads] = {};
       for (int64_t n = 0; n < dim; n += kLanes) {
-        prefetch(reinterpret_cast<uintptr_t>(keys) + next + 4 * (key * dim + n));
-        const Floats k = load(keys + at + key * stride + n, dim - n);
+        prefetch(keys.address(next + key * dim + n));
+        const Floats k = load(ks.first + key * ks.stride + n, dim - n);
         NNJAX_UNROLL
         for (int h = 0; h < Heads; ++h) sums[h] += load(q + h * dim + n, dim - n) * k;
       }
@@ -128,7 +178,7 @@ struct Attention {
       for (int h = 0; h < Heads; ++h) scores[h][key] = total(sums[h]) * scale;
     }
     for (int h = 0; h < Heads; ++h) {
-      float* own = part(row, block, head + h);
+      float* own = part(token, block, head + h);
       for (int n = 0; cap && n < kKeys; n += kLanes) store(scores[h] + n, capped(load(scores[h] + n)));
       std::fill_n(scores[h], hidden, -INFINITY);
       std::fill(scores[h] + count, scores[h] + kKeys, -INFINITY);
@@ -142,34 +192,35 @@ struct Attention {
       }
       own[1] = total(sum);
     }
+    const auto vs = values.read(at, stride, count, dim, room);
     for (int64_t n = 0; n < dim; n += kLanes) {
       Floats sums[Heads] = {};
       for (int64_t key = hidden; key < count; ++key) {
-        prefetch(reinterpret_cast<uintptr_t>(values) + next + 4 * (n * kKeys + key * kLanes));
-        const Floats v = load(values + at + key * stride + n, dim - n);
+        prefetch(values.address(next + n * kKeys + key * kLanes));
+        const Floats v = load(vs.first + key * vs.stride + n, dim - n);
         NNJAX_UNROLL
         for (int h = 0; h < Heads; ++h) sums[h] += v * scores[h][key];
       }
       NNJAX_UNROLL
-      for (int h = 0; h < Heads; ++h) store(part(row, block, head + h) + kLanes + n, sums[h]);
+      for (int h = 0; h < Heads; ++h) store(part(token, block, head + h) + kLanes + n, sums[h]);
     }
   }
 
-  void join(int64_t row, int64_t head) const {
-    const int64_t first = first_seen(row) / kKeys, blocks = ceil_div(seen(row), kKeys);
+  void join(int64_t token, int64_t head) const {
+    const int64_t first = first_seen(token) / kKeys, blocks = ceil_div(seen(token), kKeys);
     float top = -INFINITY, sum = 0;
-    for (int64_t n = first; n < blocks; ++n) top = std::max(top, part(row, n, head)[0]);
+    for (int64_t n = first; n < blocks; ++n) top = std::max(top, part(token, n, head)[0]);
     for (int64_t n = first; n < blocks; ++n) {
-      float* own = part(row, n, head);
+      float* own = part(token, n, head);
       own[0] = exp(all(own[0] - top))[0];
       sum += own[0] * own[1];
     }
     for (int64_t at = 0; blocks && at < dim; at += kLanes) {
       Floats mixed = {};
       for (int64_t n = first; n < blocks; ++n) {
-        mixed += load(part(row, n, head) + kLanes + at) * part(row, n, head)[0];
+        mixed += load(part(token, n, head) + kLanes + at) * part(token, n, head)[0];
       }
-      store(out + (row * heads + head) * dim + at, mixed / sum, dim - at);
+      store(out + (token * heads + head) * dim + at, mixed / sum, dim - at);
     }
   }
 
@@ -203,6 +254,7 @@ struct Attention {
     const int64_t count = std::min<int64_t>(kPanel, time - first), stride = kv_heads * dim;
     float* const io = out + ((row * time + first) * heads + head) * dim;
     Panel queries[kLargestHead], mixed[kLargestHead], scores[kKeys];
+    float room[kKeys * kLargestHead];
     Panel top = {all(-1e38f), all(-1e38f)}, sum = {};
     Ints firsts[2] = {}, limits[2] = {};
     int64_t earliest = capacity, longest = 0;
@@ -222,7 +274,8 @@ struct Attention {
     for (int64_t start = earliest / kKeys * kKeys; start < longest; start += kKeys) {
       const int64_t block = std::min<int64_t>(kKeys, longest - start), at = place(row, start, head);
       std::memset(scores, 0, sizeof scores);
-      accumulate(scores, block, keys + at, stride, 1, queries, dim);
+      const auto k = keys.read(at, stride, block, dim, room);
+      accumulate(scores, block, k.first, k.stride, 1, queries, dim);
       for (int half = 0; half < 2; ++half) {
         Floats best = top[half], added = {};
         for (int key = 0; key < block; ++key) {
@@ -239,7 +292,8 @@ struct Attention {
         sum[half] = sum[half] * shrink + added;
         top[half] = best;
       }
-      accumulate(mixed, dim, values + at, 1, stride, scores, block);
+      const auto v = values.read(at, stride, block, dim, room);
+      accumulate(mixed, dim, v.first, 1, v.stride, scores, block);
     }
 
     for (int n = 0; n < count; ++n) {

@@ -36,10 +36,10 @@ int64_t axis(const Buffer& buffer, size_t from_end) {
   return from_end <= shape.size() ? shape[shape.size() - from_end] : 0;
 }
 
-// Whether the buffer has this shape, after any leading axes of length 1 that vmap has added.
+// Whether the buffer is `count` arrays of this shape. vmap may have added axes of length 1.
 template <class Buffer>
-bool shaped(const Buffer& buffer, std::initializer_list<int64_t> shape) {
-  int64_t count = 1, from_end = shape.size();
+bool shaped(const Buffer& buffer, std::initializer_list<int64_t> shape, int64_t count = 1) {
+  int64_t from_end = shape.size();
   for (int64_t length : shape) {
     if (axis(buffer, from_end--) != length) return false;
     count *= length;
@@ -52,9 +52,10 @@ const auto* if_given(const Buffer& buffer) {
   return size(buffer) ? buffer.typed_data() : nullptr;
 }
 
-ffi::Error linear(Array x, ffi::AnyBuffer weights, Bits scales, Array bias, Array gate,
-                  ffi::Result<Array> y, ffi::Result<Bytes> workspace, int64_t activation,
-                  int64_t tiles) {
+// With a `layer`, the weights and their scales are a stack, of which it reads that one.
+ffi::Error linear(Array x, ffi::AnyBuffer weights, Bits scales, Indices layer, Array bias,
+                  Array gate, ffi::Result<Array> y, ffi::Result<Bytes> workspace,
+                  int64_t activation, int64_t tiles) {
   const int64_t inputs = axis(x, 1), outputs = axis(*y, 1);
   NNJAX_REQUIRE(inputs > 0 && outputs > 0);
   const int64_t rows = size(x) / inputs;
@@ -63,8 +64,11 @@ ffi::Error linear(Array x, ffi::AnyBuffer weights, Bits scales, Array bias, Arra
   const int64_t step = type == ffi::F32 ? F32::kStep : BF16::kStep;
   static_assert(BF16::kStep == Int8::kStep);
   NNJAX_REQUIRE(type == ffi::F32 || type == ffi::U16 || type == ffi::S8);
-  NNJAX_REQUIRE(shaped(weights, {panels, groups * kGroup / step, kPanel, step}));
-  NNJAX_REQUIRE(type == ffi::S8 ? shaped(scales, {panels, groups, kPanel}) : !size(scales));
+  const int64_t layers = size(layer) ? axis(weights, 5) : 1;
+  const int64_t index = size(layer) ? *layer.typed_data() : 0;
+  NNJAX_REQUIRE(size(layer) <= 1 && index >= 0 && index < layers);
+  NNJAX_REQUIRE(shaped(weights, {panels, groups * kGroup / step, kPanel, step}, layers));
+  NNJAX_REQUIRE(type == ffi::S8 ? shaped(scales, {panels, groups, kPanel}, layers) : !size(scales));
   NNJAX_REQUIRE(!size(bias) || shaped(bias, {outputs}));
   NNJAX_REQUIRE(size(*y) == rows * outputs);
   NNJAX_REQUIRE(!size(gate) || size(gate) == size(*y));
@@ -72,9 +76,12 @@ ffi::Error linear(Array x, ffi::AnyBuffer weights, Bits scales, Array bias, Arra
   NNJAX_REQUIRE(activation >= 0 && activation < int64_t(Activation::end));
   NNJAX_REQUIRE(tiles >= 1 && tiles <= kMostTiles);
 
-  const Linear call{rows, inputs, outputs, x.typed_data(), weights.untyped_data(),
-                    scales.typed_data(), if_given(bias), if_given(gate), Activation(activation),
-                    y->typed_data(), workspace->untyped_data()};
+  const char* stack = static_cast<const char*>(weights.untyped_data());
+  const Linear call{rows, inputs, outputs, x.typed_data(),
+                    stack + weights.size_bytes() / layers * index,
+                    scales.typed_data() + size(scales) / layers * index, if_given(bias),
+                    if_given(gate), Activation(activation), y->typed_data(),
+                    workspace->untyped_data()};
   if (type == ffi::F32) call.run<F32>(tiles);
   if (type == ffi::U16) call.run<BF16>(tiles);
   if (type == ffi::S8) call.run<Int8>(tiles);
@@ -96,8 +103,8 @@ ffi::Error norm(Array x, Array scale, Array bias, ffi::Result<Array> y, float ep
 }
 
 ffi::Error attention(Array qkv, Array cos, Array sin, Indices slots, Indices rows, Indices layer,
-                     Array old_keys, Array old_values, ffi::Result<Array> out,
-                     ffi::Result<Array> keys, ffi::Result<Array> values,
+                     ffi::AnyBuffer old_keys, ffi::AnyBuffer old_values, ffi::Result<Array> out,
+                     ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
                      ffi::Result<Bytes> workspace, int64_t tiles, int64_t window, float scale,
                      float cap) {
   const int64_t layers = axis(*keys, 5), cache_rows = axis(*keys, 4), capacity = axis(*keys, 3);
@@ -107,8 +114,10 @@ ffi::Error attention(Array qkv, Array cos, Array sin, Indices slots, Indices row
   NNJAX_REQUIRE(time > 0 && heads > 0 && kv_heads > 0 && heads % kv_heads == 0);
   NNJAX_REQUIRE(shaped(*keys, {layers, cache_rows, capacity, kv_heads, dim}));
   NNJAX_REQUIRE(shaped(*values, {layers, cache_rows, capacity, kv_heads, dim}));
-  NNJAX_REQUIRE(old_keys.typed_data() == keys->typed_data());
-  NNJAX_REQUIRE(old_values.typed_data() == values->typed_data());
+  const auto type = keys->element_type();
+  NNJAX_REQUIRE((type == ffi::F32 || type == ffi::BF16) && values->element_type() == type);
+  NNJAX_REQUIRE(old_keys.untyped_data() == keys->untyped_data());
+  NNJAX_REQUIRE(old_values.untyped_data() == values->untyped_data());
   NNJAX_REQUIRE(shaped(qkv, {batch, time, heads + 2 * kv_heads, dim}));
   NNJAX_REQUIRE(shaped(*out, {batch, time, heads, dim}));
   NNJAX_REQUIRE(shaped(slots, {batch, time}));
@@ -119,14 +128,16 @@ ffi::Error attention(Array qkv, Array cos, Array sin, Indices slots, Indices row
   NNJAX_REQUIRE(!size(cos) || (dim % 2 == 0 && shaped(cos, {batch, time, dim / 2})));
   NNJAX_REQUIRE(size(sin) == size(cos));
   NNJAX_REQUIRE(size(layer) == 1 && *layer.typed_data() >= 0 && *layer.typed_data() < layers);
-  NNJAX_REQUIRE(time > 1 ||
-                size(*workspace) >= Attention::workspace_bytes(batch, heads, dim, capacity));
+  NNJAX_REQUIRE(size(*workspace) >= Attention::workspace_bytes(batch, time, heads, dim, capacity));
   NNJAX_REQUIRE(tiles >= 1 && tiles <= kMostTiles);
 
-  const int64_t start = *layer.typed_data() * cache_rows * capacity * kv_heads * dim;
+  auto own_layer = [&](ffi::AnyBuffer stack) {
+    char* first = static_cast<char*>(stack.untyped_data());
+    return Stored{first + stack.size_bytes() / layers * *layer.typed_data(), type == ffi::BF16};
+  };
   Attention{batch, time, heads, kv_heads, dim, capacity, qkv.typed_data(), if_given(cos),
-            if_given(sin), slots.typed_data(), if_given(rows), keys->typed_data() + start,
-            values->typed_data() + start, out->typed_data(),
+            if_given(sin), slots.typed_data(), if_given(rows), own_layer(*keys),
+            own_layer(*values), out->typed_data(),
             static_cast<float*>(workspace->untyped_data()), window, scale, cap}
       .run(tiles);
   return ffi::Error::Success();
@@ -204,7 +215,7 @@ ffi::Error flash_backward(Array q, Array k, Array v, Indices walks, Indices of_q
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_linear, linear,
                               ffi::Ffi::Bind()
-                                  .Arg<Array>().Arg<ffi::AnyBuffer>().Arg<Bits>()
+                                  .Arg<Array>().Arg<ffi::AnyBuffer>().Arg<Bits>().Arg<Indices>()
                                   .Arg<Array>().Arg<Array>()
                                   .Ret<Array>().Ret<Bytes>()
                                   .Attr<int64_t>("activation").Attr<int64_t>("tiles"));
@@ -220,8 +231,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(nnjax_attention, attention,
                               ffi::Ffi::Bind()
                                   .Arg<Array>().Arg<Array>().Arg<Array>()
                                   .Arg<Indices>().Arg<Indices>().Arg<Indices>()
-                                  .Arg<Array>().Arg<Array>()
-                                  .Ret<Array>().Ret<Array>().Ret<Array>().Ret<Bytes>()
+                                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                                  .Ret<Array>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>()
+                                  .Ret<Bytes>()
                                   .Attr<int64_t>("tiles").Attr<int64_t>("window")
                                   .Attr<float>("scale").Attr<float>("cap"));
 
@@ -248,9 +260,9 @@ extern "C" int64_t nnjax_linear_workspace(int64_t rows, int64_t inputs) {
   return Linear::workspace_bytes(rows, inputs);
 }
 
-extern "C" int64_t nnjax_attention_workspace(int64_t batch, int64_t heads, int64_t dim,
-                                             int64_t capacity) {
-  return Attention::workspace_bytes(batch, heads, dim, capacity);
+extern "C" int64_t nnjax_attention_workspace(int64_t batch, int64_t time, int64_t heads,
+                                             int64_t dim, int64_t capacity) {
+  return Attention::workspace_bytes(batch, time, heads, dim, capacity);
 }
 
 #pragma GCC visibility pop

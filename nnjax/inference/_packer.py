@@ -1,8 +1,10 @@
 """How a session runs: its weight format, and whether the native kernels or XLA read it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import jax
@@ -38,7 +40,7 @@ class Options:
         check_choice("implementation", self.implementation, ("auto", "native", "xla"))
 
 
-class Engine:
+class Packer:
     """The choice for one model. `model` is the one to run, on weights that went through `put`."""
 
     def __init__(
@@ -51,36 +53,41 @@ class Engine:
         """`run(params)` makes each call that the session will, to show what can be packed."""
         size = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(model)))
         self.model, self.name, self.reason = model, "xla", "named"
-        self._weights = options.weights
-        self._panel: int | None = None
+        self.weights, self._described, self._run = options.weights, model, run
+        self.panel: int | None = None
         self._outliers: np.ndarray | None = None
-        self._memory = _Arena(size * 4) if backend.name == "cpu" else None
-        self._threads = 0
+        self._empty: Any = _Arena(size * 4).empty if backend.name == "cpu" else np.empty
+        self.threads = 0
         if options.implementation != "xla":
             self._try_native(size, backend, options)
-        packs = self._weights != "f32" or self._panel
-        uses = weight_uses(model, run) if run and packs else {}
+
+    @cached_property
+    def packs(self) -> dict[str, str]:
+        """The leaves that it packs, each as a `matrix` or a `table`."""
+        wanted = self.weights != "f32" or self.panel
+        uses = weight_uses(self._described, self._run) if self._run and wanted else {}
         # The native kernel takes one matrix at a time, laid out for one way of reading it.
-        self._packed = {name: use for name, (use, *others) in uses.items() if not others}
-        if self._weights != "f32" and not self._packed:
+        packs = {name: use for name, (use, *others) in uses.items() if not others}
+        if self.weights != "f32" and not packs:
             raise InputError(
-                f"No weight of this {type(model).__name__} can be {self._weights}: none is read "
-                "only through nnjax.ops.linear. Use that, or layers.Linear, or keep them f32."
+                f"No weight of this {type(self.model).__name__} can be {self.weights}: none is "
+                "read only through nnjax.ops.linear. Use that, or layers.Linear, or keep them f32."
             )
+        return packs
 
     def _try_native(self, size: int, backend: Backend, options: Options) -> None:
         try:
             _check_fit(self.model, backend)
             if options.implementation == "auto" and size < _WORTH_A_BUILD:
                 raise BackendError("The model is too small to repay building the native kernels.")
-            self._panel = library().panel
+            self.panel = library().panel
         except BackendError as error:
             if options.implementation == "native":
                 raise
             self.reason = str(error)
         else:
             self.name, self.reason = "native", library().instruction_set
-            self._threads = options.tiles
+            self.threads = options.tiles
             self.model = with_run_settings(self.model, implementation=native(options.tiles))
 
     def mind(self, gains: np.ndarray) -> None:
@@ -95,23 +102,40 @@ class Engine:
 
     def put(self, boundary: Boundary, name: str, leaf: Any) -> Any:
         """A leaf of the parameters on the backend, safe from the caller's later donations."""
-        if name not in self._packed:
+        if name not in self.packs:
             return put_float32(boundary, leaf)
-        is_table, weight_format, repeated = self._packed[name] == "table", self._weights, None
+        return jax.tree.map(boundary._give, self._pack(name, np.asarray(boundary._read(leaf))))
+
+    def put_stack(self, boundary: Boundary, name: str, layers: Iterable[Any], depth: int) -> Any:
+        """A leaf from each of its layers, of which only one at a time is held unpacked."""
+        arrays = (np.asarray(boundary._read(layer)) for layer in layers)
+        if name not in self.packs:
+            return put_float32(boundary, np.stack(list(arrays)))
+        return jax.tree.map(boundary._give, self._pack_stack(name, arrays, depth))
+
+    def _pack(self, name: str, weight: np.ndarray, empty: Any = None) -> Packed:
+        if weight.ndim > 2:  # such as a stack of experts
+            return self._pack_stack(name, weight, len(weight))
+        is_table, weight_format, repeated = self.packs[name] == "table", self.weights, None
         if self._outliers is not None and weight_format != "f32":
             weight_format = "bf16" if name.endswith("qkv/kernel") else weight_format
             repeated = self._outliers if name in ("tokens/embedding", "head/kernel") else None
-        empty = self._memory.empty if self._memory else np.empty
+        matrix = (
+            weight.T if is_table else weight
+        )  # a table is packed as a head, which it may also be
+        result = pack(
+            matrix, weight_format, self.panel, repeated=repeated, empty=empty or self._empty
+        )
+        return replace(result, threads=self.threads, transposed=is_table)
 
-        def packed(weight: np.ndarray) -> Packed:
-            if weight.ndim > 2:  # such as a stack of experts
-                return jax.tree.map(lambda *each: np.stack(each), *map(packed, weight))
-            # A table is packed as a head, which it may also be.
-            matrix = weight.T if is_table else weight
-            result = pack(matrix, weight_format, self._panel, repeated=repeated, empty=empty)
-            return replace(result, threads=self._threads, transposed=is_table)
-
-        return jax.tree.map(boundary._give, packed(np.asarray(boundary._read(leaf))))
+    def _pack_stack(self, name: str, weights: Iterable[np.ndarray], count: int) -> Packed:
+        each = (self._pack(name, weight, np.empty) for weight in weights)
+        first = next(each)
+        stack = jax.tree.map(lambda x: self._empty((count, *x.shape), x.dtype), first)
+        for n, packed in enumerate(chain([first], each)):
+            for whole, part in zip(jax.tree.leaves(stack), jax.tree.leaves(packed), strict=True):
+                whole[n] = part
+        return stack
 
 
 def put_float32(boundary: Boundary, leaf: Any) -> jax.Array:

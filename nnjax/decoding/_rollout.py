@@ -1,0 +1,106 @@
+"""Sampling as a pure function, for a training step that learns from its model's own text."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from nnjax._checks import check_int
+from nnjax._ids import check_ids
+from nnjax._tree import Params
+from nnjax.decoding import programs
+from nnjax.decoding.engine import to_bits
+from nnjax.decoding.generator import check_vocab
+from nnjax.decoding.runner import runner_for
+from nnjax.decoding.sampling import Sampling
+from nnjax.errors import InputError
+from nnjax.models import LanguageModel
+from nnjax.models.lora import merged
+
+
+class Sequences(NamedTuple):
+    """Prompts with their continuations, each [batch, prompt + max_tokens], padded on the right."""
+
+    tokens: jax.Array
+    mask: jax.Array  # True at the prompt and the continuation
+    drawn: jax.Array  # True at the continuation, with its end token
+
+
+def sample_sequences(
+    model: LanguageModel,
+    params: Params,
+    prompts: ArrayLike,
+    key: jax.Array,
+    *,
+    max_tokens: int,
+    mask: ArrayLike | None = None,
+    sampling: Sampling = Sampling(),  # noqa: B008
+    end_ids: Sequence[int] = (),
+    vocab: int | None = None,
+) -> Sequences:
+    """Continue a batch of prompts on the device. It works under `jit`, `vmap` and `grad`.
+
+    Args:
+        prompts: ids [batch, time]. With `max_tokens` more, they must fit in the context.
+        key: gives each row a seed, `jax.random.bits(key, [batch], "u4")`, as `generate` takes.
+        max_tokens: fixed, as are `end_ids` and `vocab`. The other arguments may be traced.
+        mask: [batch, time], False at padding, on either side. Each row needs a real token.
+        end_ids: up to 16 tokens that end a row.
+        vocab: as in `stream`.
+
+    Returns:
+        Integers, which have no gradient. `token_log_probabilities` of them has one.
+
+    >>> from nnjax.models import Decoder
+    >>> model = Decoder.llama(vocab=16, width=16, depth=1, heads=2, context=8)
+    >>> key = jax.random.key(0)
+    >>> sample_sequences(model, model.init(key), [[1, 2]], key, max_tokens=3).drawn.tolist()
+    [[False, False, True, True, True]]
+    """
+    model, params = merged(model, jax.lax.stop_gradient(params))
+    runner, tokens = runner_for(model), _checked(prompts, model)
+    (batch, time), ends = tokens.shape, check_ids(list(end_ids), model.vocab, "End token id")
+    check_int("max_tokens", max_tokens)
+    check_int("The number of end_ids", len(ends), low=0, high=programs.END_IDS)
+    if time + max_tokens > model.context:
+        raise InputError(
+            f"Prompts of {time} tokens and {max_tokens} more do not fit in the context of "
+            f"{model.context}. Shorten them, or lower max_tokens."
+        )
+    real = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
+    if real.shape != tokens.shape:
+        raise InputError(f"mask must have the prompts' shape, {tokens.shape}; got {real.shape}.")
+    real_first = jnp.argsort(~real, axis=1, stable=True)
+    tokens = jnp.take_along_axis(jnp.where(real, tokens, 0), real_first, axis=1)
+    lengths = real.sum(axis=1, dtype=jnp.int32)
+
+    vocab = check_vocab(vocab, model)
+    sizes = programs.Sizes(batch, time + max_tokens - 1, model.context, vocab, run=max_tokens)
+    state, report = programs.start(runner, sizes, params)
+    blank = state.rows
+    rows = blank._replace(
+        tokens=blank.tokens.at[:, :time].set(tokens),
+        length=lengths,
+        max_tokens=jnp.where(lengths > 0, jnp.int32(max_tokens), 0),
+        seed=jax.random.bits(key, (batch,), jnp.uint32),
+        end_ids=blank.end_ids.at[:, : len(ends)].set(ends.astype(np.int32)),
+        sampling=jax.tree.map(jnp.full_like, blank.sampling, jax.lax.stop_gradient(sampling)),
+    )
+    every, state = jnp.arange(batch), state._replace(rows=rows)
+    allowed = np.tile(to_bits(np.ones(vocab, bool), model.vocab), (batch, 1))
+    state, _ = programs.prefill(runner, sizes, time, False, params, state, every)
+    state, _ = programs.decode(runner, sizes, params, state, report, every, max_tokens, allowed)
+
+    places = jnp.arange(time + max_tokens)
+    filled = places < state.rows.length[:, None]
+    return Sequences(state.rows.tokens, filled, filled & (places >= lengths[:, None]))
+
+
+def _checked(prompts: Any, model: LanguageModel) -> jax.Array:
+    tokens = prompts if isinstance(prompts, jax.Array) else check_ids(prompts, model.vocab)
+    if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise InputError(f"prompts must be ids [batch, time]; got {tokens.dtype}{[*tokens.shape]}.")
+    return jnp.asarray(tokens, jnp.int32)

@@ -1,0 +1,222 @@
+"""The host's handle on the device's rows: it compiles the programs, starts them, and reads back."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnjax import runtime
+from nnjax._tree import Params
+from nnjax.decoding import programs
+from nnjax.decoding.programs import NO_TOKEN, Report, Rows, Scores, Sizes, State
+from nnjax.decoding.runner import Runner
+from nnjax.runtime import Backend
+from nnjax.telemetry import Counts
+
+# On a CPU a tiny model's step is mostly the starting of kernels, and these options make fewer. They
+# sum in one pass, which a large vocabulary would feel in its rounding.
+_TINY = 1_000_000  # parameters
+_FEWER_KERNELS = {
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_prefer_vector_width": 512,
+}
+# Beside the native kernels' threads, XLA's own only compete for the cores.
+_ONE_THREAD: dict[str, Any] = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+_COMPILERS = 4
+_KEPT_CONSTANTS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Resident:
+    """A model whose weights are on `backend`. Ids from `vocab` on are never drawn."""
+
+    model: Runner
+    params: Params
+    vocab: int
+    backend: Backend
+    counts: Counts
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.params))
+
+    def boundary(self) -> runtime.Boundary:
+        return runtime.batch(self.backend, counts=self.counts)
+
+
+class Engine:
+    """The rows of one cache. Only `read` and `wait` wait for the device.
+
+    Each method that takes a `batch` runs that many rows, of which `rows` are real.
+    """
+
+    def __init__(self, resident: Resident, sizes: Sizes, smaller: "Engine | None" = None) -> None:
+        self.resident, self.sizes = resident, sizes
+        self._model, self._params = resident.model, resident.params
+        self._run = _jitted(resident.backend.donates, **_compiler_options(resident))
+        self._constants: dict[Any, jax.Array] = {}
+        self._compiled: set[Any] = set()
+        self.state: State
+        old = smaller and smaller.state.cache
+        self.state, self._no_report = self._run.start(self._model, sizes, self._params, old)
+        self._report: Report = self._no_report
+
+    def compile(
+        self,
+        prefills: Iterable[tuple[int, int, bool]],
+        decodes: Iterable[tuple[int, int]],
+    ) -> None:
+        """Compile side by side, so that no later token has to wait.
+
+        A prefill is its batch, size and whether it scores; a decode is its batch and its guesses.
+        """
+        prefills, decodes = set(prefills) - self._compiled, set(decodes) - self._compiled
+        if not (prefills or decodes):
+            return
+        arguments = [(self._run.prefill, self._for_prefill([], (), *each)) for each in prefills]
+        for batch, count in decodes:
+            guesses = np.zeros((batch, count), np.int32) if count else None
+            *given, _ = self._for_decode([], (), batch, 1, {}, {})
+            shape = guesses if guesses is None else self._shape_of(guesses)
+            arguments.append((self._run.decode, (*given, shape)))
+        with ThreadPoolExecutor(_COMPILERS) as pool:
+            started = [pool.submit(run.lower(*given).compile) for run, given in arguments[::-1]]
+        for each in started:
+            each.result()
+        self._compiled |= prefills | decodes
+
+    def admit(self, places: Sequence[int], new: Rows) -> None:
+        words = self._upload(programs.to_words(np.array(places, np.int32), new))
+        self.state = self.state._replace(rows=self._run.admit(self.state.rows, words))
+
+    def wipe(self, row: int) -> None:
+        self.state = self._run.wipe(self._model, self._params, self.state, self._constant(row))
+
+    def prefill(
+        self, rows: Sequence[int], held: Collection[int], batch: int, size: int, scored: bool
+    ) -> Scores | None:
+        """`held` are the rows that have work left and must not do it now."""
+        self.state, scores = self._run.prefill(*self._for_prefill(rows, held, batch, size, scored))
+        return scores
+
+    def decode(
+        self,
+        rows: Sequence[int],
+        held: Collection[int],
+        batch: int,
+        steps: int,
+        masks: Mapping[int, np.ndarray],
+        guesses: Mapping[int, Sequence[int]],
+    ) -> None:
+        """Go on with the run until it has `steps`. `masks` and `guesses` are by row."""
+        arguments = self._for_decode(rows, held, batch, steps, masks, guesses)
+        self.state, self._report = self._run.decode(*arguments)
+
+    def read(self, scores: Scores | None = None, fields: int = 3) -> Scores:
+        """The first `fields` of a prefill's scores, or else of the run, which this ends."""
+        if scores is None:
+            scores, self._report = self._report.drawn, self._no_report
+        with self.resident.boundary() as boundary:
+            fetched = boundary.fetch(scores[:fields])
+        return Scores(*fetched.value, *[None] * (len(scores) - fields))
+
+    def wait(self) -> None:
+        with self.resident.boundary() as boundary:
+            boundary.wait(self.state.rows.cached)
+
+    def _for_prefill(
+        self, rows: Sequence[int], held: Collection[int], batch: int, size: int, scored: bool
+    ) -> tuple[Any, ...]:
+        selected = self._constant(self._select(rows, held, batch))
+        return self._model, self.sizes, size, scored, self._params, self.state, selected
+
+    def _for_decode(
+        self,
+        rows: Sequence[int],
+        held: Collection[int],
+        batch: int,
+        steps: int,
+        masks: Mapping[int, np.ndarray],
+        guesses: Mapping[int, Sequence[int]],
+    ) -> tuple[Any, ...]:
+        selected = self._select(rows, held, batch)
+        if masks:
+            allowed = self._upload(np.stack([masks.get(row, self._any_id) for row in selected]))
+        else:
+            allowed = self._kept(("any id", batch), lambda: np.tile(self._any_id, (batch, 1)))
+        guessed = None
+        if guesses:
+            none = [NO_TOKEN] * len(next(iter(guesses.values())))
+            guessed = self._upload(np.array([guesses.get(row, none) for row in selected], np.int32))
+        order = self._constant(selected), self._constant(steps), allowed, guessed
+        return self._model, self.sizes, self._params, self.state, self._report, *order
+
+    def _select(self, rows: Sequence[int], held: Collection[int], batch: int) -> tuple[int, ...]:
+        """A whole batch also names the finished rows, so that it stays the same as they finish."""
+        if batch == self.sizes.rows:
+            return tuple(-1 if row in held else row for row in range(batch))
+        return (*rows, *[-1] * (batch - len(rows)))
+
+    @property
+    def _any_id(self) -> np.ndarray:
+        return _first_bits(self.resident.vocab, self._model.vocab)
+
+    def _constant(self, value: int | tuple[int, ...]) -> jax.Array:
+        return self._kept(value, lambda: np.array(value, np.int32))
+
+    def _kept(self, name: Any, make: Any) -> jax.Array:
+        """A small array that is uploaded when it is first needed, and not for every step."""
+        array = self._constants.pop(name, None)
+        self._constants[name] = self._upload(make()) if array is None else array
+        if len(self._constants) > _KEPT_CONSTANTS:
+            del self._constants[next(iter(self._constants))]
+        return self._constants[name]
+
+    def _shape_of(self, array: np.ndarray) -> jax.ShapeDtypeStruct:
+        sharding = self.resident.backend.replicated
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    def _upload(self, array: np.ndarray) -> jax.Array:
+        return self.resident.boundary()._give(array)
+
+
+def to_bits(allowed: np.ndarray, vocab: int) -> np.ndarray:
+    """A mask for `decode`, from a truth value for each of the first ids of a model's `vocab`."""
+    padded = np.zeros(-(-vocab // 32) * 32, bool)
+    padded[: len(allowed)] = allowed
+    return np.packbits(padded, bitorder="little").view("<u4")
+
+
+@cache
+def _first_bits(count: int, vocab: int) -> np.ndarray:
+    return to_bits(np.ones(count, bool), vocab)
+
+
+def _compiler_options(resident: Resident) -> dict[str, Any]:
+    if resident.backend.name != "cpu" or jax.__version_info__ < (0, 10):
+        return {}
+    tiny = sum(leaf.size for leaf in jax.tree.leaves(resident.params)) <= _TINY
+    options = _FEWER_KERNELS if tiny else {}
+    return _ONE_THREAD | options if resident.model.implementation.name == "native" else options
+
+
+@cache
+def _jitted(donates: bool, **options: Any) -> SimpleNamespace:
+    def jit(program: Any, *static: int, state: int, **more: Any) -> Any:
+        return jax.jit(program, static_argnums=static, donate_argnums=(state,) * donates, **more)
+
+    return SimpleNamespace(
+        start=jax.jit(programs.start, static_argnums=(0, 1), keep_unused=True),
+        admit=jax.jit(programs.admit, keep_unused=True),
+        wipe=jit(programs.wipe, 0, state=2),
+        prefill=jit(programs.prefill, 0, 1, 2, 3, state=5, compiler_options=options),
+        decode=jit(programs.decode, 0, 1, state=3, compiler_options=options),
+    )

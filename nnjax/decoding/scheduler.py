@@ -1,0 +1,267 @@
+"""Which rows are prefilled and which are decoded, for one caller or for a server's many."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from nnjax.decoding.engine import Engine, Resident, to_bits
+from nnjax.decoding.job import Job, Piece, Scored, check_finite
+from nnjax.decoding.programs import END_IDS, NO_TOKEN, Scores, Sizes, blank_rows
+from nnjax.errors import NnjaxError
+
+News = list[tuple[Job, Piece | Exception]]
+GUESSES = 4  # that one step checks
+_LONG_CHUNK_FROM = 256  # tokens
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The shapes of the work. Each is a program to compile, and a step takes the least that fits.
+
+    With `chunked` prefill, rows are read one at a time, and no more than the largest chunk between
+    two decode steps. Without it all rows are read together, to their ends.
+    """
+
+    batches: tuple[int, ...]  # of rows, in a decode step
+    chunks: tuple[int, ...]  # of tokens, in a prefill
+    chunked: bool = False
+
+
+class Speculator(Protocol):
+    """Guesses at the next tokens. See `speculation.py`."""
+
+    def admit(self, job: Job) -> None: ...
+    def guess(self, jobs: Sequence[Job], run: int) -> tuple[dict[int, list[int]], int]: ...
+    def settle(self, tokens: float, *, guessed: bool) -> None: ...
+
+
+class Scheduler:
+    """Jobs in the rows of an engine. A row that is left keeps its tokens for a later job."""
+
+    def __init__(
+        self, resident: Resident, sizes: Sizes, policy: Policy, speculator: Speculator | None = None
+    ) -> None:
+        self.engine, self.policy, self.speculator = Engine(resident, sizes), policy, speculator
+        self.jobs: dict[int, Job] = {}  # by row; the one that was prefilled longest ago is first
+        self.kept: list[list[int]] = [[] for _ in range(sizes.rows)]  # of each row that was left
+        self._unfinished: set[int] = set()  # the rows that the device would go on with
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.engine.sizes
+
+    def reusable(self, row: int, window: Sequence[int]) -> int:
+        """How many tokens of a window an idle row has in its cache."""
+        shared = shared_start(self.kept[row], window[:-1])
+        return shared if self.engine.resident.model.rewinds or shared == len(self.kept[row]) else 0
+
+    def admit(self, jobs: Mapping[int, Job], *, reuse: bool = True) -> None:
+        """Start jobs in these idle rows, with one upload."""
+        for row, job in jobs.items():
+            reuses = reuse and not job.request.scores_prompt
+            job.row, job.cached = row, self.reusable(row, job.window) if reuses else 0
+            if self.speculator:
+                self.speculator.admit(job)
+        self.jobs |= jobs
+        self._upload(jobs)
+
+    def release(self, job: Job) -> None:
+        """Free a job's row, whether or not it has finished."""
+        del self.jobs[job.row]
+        self.kept[job.row] = job.window[: job.cached] if job.checked else []
+        if not job.checked:
+            self.engine.wipe(job.row)
+
+    def grow(self, capacity: int) -> None:
+        """Only a cache that rewinds is known to keep its tokens in order from its first slot."""
+        resident, sizes = self.engine.resident, replace(self.sizes, capacity=capacity)
+        self.engine = Engine(resident, sizes, self.engine if resident.model.rewinds else None)
+        self._unfinished = set()
+        if not resident.model.rewinds:
+            self.kept = [[] for _ in self.kept]
+            for job in self.jobs.values():
+                job.cached = 0
+        for row, job in self.jobs.items():
+            self._upload({row: job})
+
+    def compile(self, behind: Collection[int]) -> None:
+        """The programs for rows that are this far behind."""
+        prefills = {(self._lone, size, False) for each in behind for size in self._chunks(each)}
+        self.engine.compile(sorted(prefills), self._decodes)
+
+    def rehearse(self) -> None:
+        """Compile every program, and run it on blank rows, since a first run is slow too."""
+        engine, chunks = self.engine, self.policy.chunks
+        prefills = [(self._lone, size, False) for size in chunks]
+        prefills += [(self._lone, chunks[-1], True)] if self.sizes.alternatives else []
+        engine.compile(prefills, self._decodes)
+        engine.admit([0], blank_rows(1, self.sizes))
+        for shape in prefills:
+            engine.prefill([], (), *shape)
+        for batch, count in self._decodes:
+            engine.decode([], (), batch, 1, {}, {0: [NO_TOKEN] * count} if count else {})
+        engine.wipe(0)
+        engine.read()
+
+    def step(self, run: int, paused: Collection[Job] = ()) -> News:
+        """Draw up to `run` tokens for each job that can, and wait once. What ends is released."""
+        with jax.transfer_guard("disallow"):
+            news: News = []
+            if self.policy.chunked and any(job.behind for job in self.jobs.values()):
+                news, run = self._prefill_some(), 1
+            jobs = [job for job in self.jobs.values() if job not in paused]
+            if self.policy.chunked:
+                jobs = [job for job in jobs if not job.behind]
+            return news + (self._decode(jobs, run) if jobs else [])
+
+    @property
+    def _lone(self) -> int:
+        """The batch of a prefill, and of a step that checks guesses."""
+        return 1 if self.policy.chunked else self.sizes.rows
+
+    @property
+    def _decodes(self) -> list[tuple[int, int]]:
+        """The batch of each kind of decode step, and its guesses."""
+        checking = [(self._lone, GUESSES)] if self.speculator else []
+        return [(batch, 0) for batch in self.policy.batches] + checking
+
+    def _chunks(self, behind: int) -> list[int]:
+        """The sizes in which so many tokens are read."""
+        *smaller, largest = self.policy.chunks
+        sizes = []
+        while behind > 0:
+            fitting = (size for size in smaller if size >= behind)
+            is_long = self.policy.chunked or behind > _LONG_CHUNK_FROM or not smaller
+            sizes.append(next(fitting, largest if is_long else smaller[-1]))
+            behind -= sizes[-1]
+        return sizes
+
+    def _prefill_some(self) -> News:
+        """Prompts take turns, so a short one does not wait for the whole of a long one."""
+        news: News = []
+        budget = largest = self.policy.chunks[-1]
+        for job in [job for job in self.jobs.values() if job.behind]:
+            scored = job.request.scores_prompt and not job.drawn
+            size = largest if scored else self._chunks(job.behind)[0]
+            if (budget := budget - size) < 0:
+                break
+            scores = self.engine.prefill([job.row], (), 1, size, scored)
+            count = min(size, job.behind)
+            job.cached, job.checked = job.cached + count, False
+            self.jobs[job.row] = self.jobs.pop(job.row)
+            if scores is not None:
+                news += self._take_prompt_scores(job, self.engine.read(scores), count)
+        if all(job.behind for job in self.jobs.values()):
+            self.engine.wait()  # or a whole prompt would queue on the device, before any newcomer
+        return news
+
+    def _take_prompt_scores(self, job: Job, scores: Scores, count: int) -> News:
+        try:
+            check_finite(scores.ids[0].tolist())
+        except NnjaxError as error:
+            self.release(job)
+            return [(job, error)]
+        job.prompt_scores += _scored(scores, 0, slice(count), job.request.alternatives or 0)
+        job.checked = True
+        if job.behind or job.request.max_tokens:
+            return []
+        self.release(job)
+        return [(job, Piece(reason="length"))]
+
+    def _decode(self, jobs: list[Job], run: int) -> News:
+        vocab = self.engine.resident.model.vocab
+        masks = {job.row: to_bits(job.guide.allowed, vocab) for job in jobs if job.guide}
+        guesses: dict[int, list[int]] = {}
+        if masks:
+            run = 1  # the next mask depends on this token
+        elif self.speculator and len(jobs) <= self._lone:
+            guesses, run = self.speculator.guess(jobs, run)
+        self._start_run(jobs, run, masks, guesses)
+
+        wanted = [job.request.alternatives for job in jobs]
+        fields = 3 if any(wanted) else 2 if 0 in wanted else 1
+        drawn = self.engine.read(fields=fields)
+        if self.speculator:
+            tokens = np.mean([np.sum(drawn.ids[job.row] != NO_TOKEN) for job in jobs])
+            self.speculator.settle(float(tokens), guessed=bool(guesses))
+        return [(job, self._take(job, drawn)) for job in jobs]
+
+    def _start_run(self, jobs: list[Job], run: int, masks: Any, guesses: Any) -> None:
+        """Queue all the work for a run, slides included, without waiting for any of it.
+
+        The host forecasts the windows as if no end token came. If one does, the device skips what
+        is no longer needed, and at worst the run is short.
+        """
+        rows, capacity = [job.row for job in jobs], self.sizes.capacity
+        held = self._unfinished.difference(rows)
+        batch = next(size for size in self.policy.batches if size >= len(jobs))
+        lengths = np.array([len(job.window) for job in jobs])
+        strides = np.array([job.request.stride for job in jobs])
+        left = np.array([min(job.request.max_tokens - job.drawn, run) for job in jobs])
+        behind = max(job.behind for job in jobs)
+        while True:
+            for size in self._chunks(behind):
+                self.engine.prefill(rows, held, batch, size, False)
+            self.engine.decode(rows, held, self._lone if guesses else batch, run, masks, guesses)
+            steps = capacity + 1 - lengths[left > 0].max()
+            lengths, left = lengths + steps, left - steps
+            over = (left > 0) & (lengths > self.sizes.context)
+            if guesses or self.policy.chunked or not over.any():
+                return
+            lengths -= strides * over
+            behind = lengths[over].max() - 1
+
+    def _take(self, job: Job, drawn: Scores) -> Piece | Exception:
+        real = drawn.ids[job.row] != NO_TOKEN
+        ids, alternatives = drawn.ids[job.row, real].tolist(), job.request.alternatives
+        scores = [] if alternatives is None else _scored(drawn, job.row, real, alternatives)
+        try:
+            job.follow(ids, self.sizes.context)
+            piece = job.take(ids, scores)
+        except NnjaxError as error:
+            job.checked = False
+            self.release(job)
+            return error
+        known_ends = [*job.request.end_ids][:END_IDS]
+        if job.drawn >= job.request.max_tokens or (ids and ids[-1] in known_ends):
+            self._unfinished.discard(job.row)
+        if piece.reason:
+            self.release(job)
+        return piece
+
+    def _upload(self, jobs: Mapping[int, Job]) -> None:
+        new = blank_rows(len(jobs), self.sizes)
+        for n, job in enumerate(jobs.values()):
+            request = job.request
+            ends = [*request.end_ids][:END_IDS]
+            new.tokens[n, : len(job.window)] = job.window
+            new.length[n], new.cached[n], new.drawn[n] = len(job.window), job.cached, job.drawn
+            new.end_ids[n, : len(ends)] = ends
+            new.bias_ids[n, : len(request.bias)] = list(request.bias)
+            new.biases[n, : len(request.bias)] = list(request.bias.values())
+            new.alternatives[n] = request.alternatives or 0
+            for name in ("max_tokens", "seed", "stride", "presence_penalty", "frequency_penalty"):
+                getattr(new, name)[n] = getattr(request, name)
+            for name, value in vars(request.sampling).items():
+                getattr(new.sampling, name)[n] = value
+        self.engine.admit(list(jobs), new)
+        self._unfinished.update(jobs)
+
+
+def shared_start(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """How many items two lists have in common before the first that differs."""
+    differences = (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
+
+
+def _scored(scores: Scores, row: int, times: Any, alternatives: int) -> list[list[Scored]]:
+    ids = scores.ids[row, times, None]
+    if alternatives:
+        ids = np.hstack([ids, scores.alternatives[row, times, :alternatives]])
+    values = scores.log_probabilities[row, times, : 1 + alternatives]
+    return [
+        list(zip(*pair, strict=True)) for pair in zip(ids.tolist(), values.tolist(), strict=True)
+    ]
