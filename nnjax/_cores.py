@@ -1,7 +1,9 @@
 """How many threads this machine can keep busy."""
 
 import os
+import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _CPUS, _QUOTA = Path("/sys/devices/system/cpu"), Path("/sys/fs/cgroup/cpu.max")
@@ -25,3 +27,12 @@ def choose_tiles() -> int:
         quota, period = map(int, _QUOTA.read_text().split())
         limits.append(max(quota // period, 1))
     return min(limits)
+
+
+@cache
+def processor_features() -> frozenset[str]:
+    """The processor's instruction sets, as Linux names them. Elsewhere, none is known."""
+    with suppress(OSError):
+        found = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
+        return frozenset(found[1].split() if found else ())
+    return frozenset()

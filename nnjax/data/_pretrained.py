@@ -4,7 +4,7 @@ import re
 import secrets
 from collections.abc import Container
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -91,7 +91,11 @@ class PretrainedTokenizer:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return self._parse()
+        return _shared(self.definition)
+
+    def _copy(self) -> Any:
+        """A `tokenizers.Tokenizer` that may be changed."""
+        return _parse(self.definition)
 
     @cached_property
     def _size(self) -> int:
@@ -124,7 +128,7 @@ class PretrainedTokenizer:
     @cached_property
     def _aliased(self) -> tuple[Any, dict[int, int]]:
         """A copy that knows each special token only by an alias, and the aliases' true ids."""
-        tokenizer, ids = self._parse(), self._controls.values()
+        tokenizer, ids = self._copy(), self._controls.values()
         tokenizer.encode_special_tokens = True
 
         def renamed(id: int) -> Any:
@@ -134,15 +138,20 @@ class PretrainedTokenizer:
         tokenizer.add_tokens(list(map(renamed, ids)))
         return tokenizer, {tokenizer.token_to_id(_alias(id)): id for id in ids}
 
-    def _parse(self) -> Any:
-        tokenizers = require("tokenizers", "hub", "A Hugging Face tokenizer")
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(self.definition)
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"tokenizer.json is damaged ({error}). Fetch it again.") from None
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
+
+def _parse(definition: str) -> Any:
+    """A new `tokenizers.Tokenizer`."""
+    tokenizers = require("tokenizers", "hub", "A Hugging Face tokenizer")
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(f"tokenizer.json is damaged ({error}). Fetch it again.") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+_shared = lru_cache(maxsize=1)(_parse)  # so that a copy with other settings is not parsed again
 
 
 def _alias(token: int) -> str:

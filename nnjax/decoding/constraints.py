@@ -82,7 +82,7 @@ class Vocabulary:
     def tokens(self) -> Any:
         library, tokenizer = self.library, self.tokenizer
         if isinstance(tokenizer, PretrainedTokenizer):
-            copy = tokenizer._parse()
+            copy = tokenizer._copy()
             copy.add_special_tokens([_END])
             try:
                 return library.LLTokenizer(copy.to_str(), eos_token=copy.token_to_id(_END))

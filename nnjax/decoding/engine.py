@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +17,7 @@ from nnjax.decoding import programs
 from nnjax.decoding.programs import NO_TOKEN, Report, Rows, Scores, Sizes, State
 from nnjax.decoding.runner import Runner
 from nnjax.runtime import Backend
+from nnjax.runtime.kept_programs import KeptProgram
 from nnjax.telemetry import Counts
 
 # On a CPU a tiny model's step is mostly the starting of kernels, and these options make fewer. They
@@ -43,6 +45,7 @@ class Resident:
     vocab: int
     backend: Backend
     counts: Counts
+    programs: Path | None = None  # a folder for its compiled programs; see `KeptProgram`
 
     @property
     def weight_bytes(self) -> int:
@@ -61,7 +64,7 @@ class Engine:
     def __init__(self, resident: Resident, sizes: Sizes, smaller: "Engine | None" = None) -> None:
         self.resident, self.sizes = resident, sizes
         self._model, self._params = resident.model, resident.params
-        self._run = _jitted(resident.backend.donates, **_compiler_options(resident))
+        self._run = _programs(resident)
         self._constants: dict[Any, jax.Array] = {}
         self._compiled: set[Any] = set()
         self.state: State
@@ -88,7 +91,7 @@ class Engine:
             shape = guesses if guesses is None else self._shape_of(guesses)
             arguments.append((self._run.decode, (*given, shape)))
         with ThreadPoolExecutor(_COMPILERS) as pool:
-            started = [pool.submit(run.lower(*given).compile) for run, given in arguments[::-1]]
+            started = [pool.submit(run.prepare(*given)) for run, given in arguments[::-1]]
         for each in started:
             each.result()
         self._compiled |= prefills | decodes
@@ -208,15 +211,17 @@ def _compiler_options(resident: Resident) -> dict[str, Any]:
     return _ONE_THREAD | options if resident.model.implementation.name == "native" else options
 
 
-@cache
-def _jitted(donates: bool, **options: Any) -> SimpleNamespace:
-    def jit(program: Any, *static: int, state: int, **more: Any) -> Any:
-        return jax.jit(program, static_argnums=static, donate_argnums=(state,) * donates, **more)
+def _programs(resident: Resident) -> SimpleNamespace:
+    def kept(program: Any, static: int, state: int | None = None, **options: Any) -> KeptProgram:
+        donated = (state,) if state is not None and resident.backend.donates else ()
+        where = resident.programs, resident.backend.devices[0]
+        return KeptProgram(program, static, *where, donate_argnums=donated, **options)
 
+    tuned = _compiler_options(resident)
     return SimpleNamespace(
-        start=jax.jit(programs.start, static_argnums=(0, 1), keep_unused=True),
-        admit=jax.jit(programs.admit, keep_unused=True),
-        wipe=jit(programs.wipe, 0, state=2),
-        prefill=jit(programs.prefill, 0, 1, 2, 3, state=5, compiler_options=options),
-        decode=jit(programs.decode, 0, 1, state=3, compiler_options=options),
+        start=kept(programs.start, 2, keep_unused=True),
+        admit=kept(programs.admit, 0, keep_unused=True),
+        wipe=kept(programs.wipe, 1, state=2),
+        prefill=kept(programs.prefill, 4, state=5, compiler_options=tuned),
+        decode=kept(programs.decode, 2, state=3, compiler_options=tuned),
     )

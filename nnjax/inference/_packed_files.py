@@ -1,7 +1,8 @@
 """Packed weights on disk, so that the next session maps them instead of packing them again.
 
-An entry is a folder with an `.npy` file for each array, and an outline of their tree. It is only a
-cache: one that is missing, damaged or cannot be written costs time and nothing else.
+An entry is a folder with an `.npy` file for each array, an outline of their tree, and the
+programs compiled for them. It is only a cache: one that is missing, damaged or cannot be written
+costs time and nothing else.
 """
 
 import hashlib
@@ -19,24 +20,26 @@ import jax
 import numpy as np
 
 import nnjax
+import pallas_kernels
 from nnjax._cache import cache_folder
 from nnjax._tree import Tree
 from nnjax.ops.packed import Packed
 
 MOST_BYTES = 2**33  # of all entries; those used longest ago make room
 _OUTLINE = "outline.json"
-# What decides the content of an entry, besides the model's files.
-_SOURCES = "ops/packed.py", "inference/*.py", "formats/**/*.py"
 
 
 def entry_for(files: Iterable[Path], *settings: Any) -> Path:
     """Where the weights of these files are kept. Any change to them, or to nnjax, gives another."""
-    package = Path(nnjax.__file__).parent
-    code = (path for pattern in _SOURCES for path in sorted(package.glob(pattern)))
-    stats = ((str(path.resolve()), path.stat()) for path in [*files, *code])
+    code = (path for package in (nnjax, pallas_kernels) for path in _sources(package))
+    stats = ((str(path), path.stat()) for path in [*map(Path.resolve, files), *code])
     known = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
     key = hashlib.sha256(repr((known, settings)).encode()).hexdigest()[:32]
     return cache_folder() / "weights" / key
+
+
+def _sources(package: Any) -> list[Path]:
+    return sorted(Path(package.__file__).parent.rglob("*.py"))
 
 
 def read(entry: Path, threads: int) -> Tree | None:

@@ -49,14 +49,20 @@ class Packer:
         backend: Backend,
         options: Options,
         run: Callable[[Any], Any] | None = None,
+        file_bytes: int | None = None,
     ) -> None:
-        """`run(params)` makes each call that the session will, to show what can be packed."""
-        size = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(model)))
+        """`run(params)` makes each call that the session will, to show what can be packed.
+
+        A large file shows that a model is large, which tracing its `init` would take longer to.
+        """
+        size = (file_bytes or 0) // 8
+        if size < _WORTH_A_BUILD:
+            size = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(model)))
         self.model, self.name, self.reason = model, "xla", "named"
         self.weights, self._described, self._run = options.weights, model, run
         self.panel: int | None = None
         self._outliers: np.ndarray | None = None
-        self._empty: Any = _Arena(size * 4).empty if backend.name == "cpu" else np.empty
+        self._empty: Any = _Arena(size * 16).empty if backend.name == "cpu" else np.empty
         self.threads = 0
         if options.implementation != "xla":
             self._try_native(size, backend, options)

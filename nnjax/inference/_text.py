@@ -27,7 +27,7 @@ from nnjax.decoding.speculation import LOOKUP
 from nnjax.decoding.text import TextStream, encode_prompt
 from nnjax.errors import InputError
 from nnjax.inference._packer import Options, Packer
-from nnjax.inference.resident import Opened, Source, open_model, upload
+from nnjax.inference.resident import Opened, Source, entry_on_disk, open_model, upload
 from nnjax.layers.probes import Patches
 from nnjax.models.language import features_of, is_language_model, logits_of
 from nnjax.runtime import Backend
@@ -121,11 +121,14 @@ class TextSession:
 
         def place(opened: Opened) -> tuple[Resident, Packer]:
             calls = partial(_every_call, runner_for(opened.model))
-            packer = Packer(opened.model, self.backend, options, calls)
-            params = upload(opened, self.backend, self.counts, packer, keep=keep_packed)
+            packer = Packer(opened.model, self.backend, options, calls, opened.file_bytes)
+            entry = entry_on_disk(opened, packer) if keep_packed else None
+            params = upload(opened, self.backend, self.counts, packer, entry)
+            # Programs are kept only where that is known to work; see `Backend.donates`.
+            programs = entry if packer.panel and jax.__version_info__ >= (0, 10) else None
             runner = replace(runner_for(packer.model), cache_dtype=_CACHE_DTYPES[cache])
             vocab = check_vocab(opened.tokenizer.vocab_size, runner)
-            return Resident(runner, params, vocab, self.backend, self.counts), packer
+            return Resident(runner, params, vocab, self.backend, self.counts, programs), packer
 
         opened = open_model(source, is_language_model, "a language model")
         guesser = _open_draft(draft, opened)
@@ -235,9 +238,8 @@ class TextSession:
             run = min(run, max(self._stream_run, _STOP_RUN))
         generator = self._generator
         if patch:
-            generator = Generator(
-                replace(self._resident, model=self._resident.model.patched(patch))
-            )
+            steered = self._resident.model.patched(patch)
+            generator = Generator(replace(self._resident, model=steered, programs=None))
 
         def pieces() -> Iterator[str]:
             for news in generator.stream(list(results), run):

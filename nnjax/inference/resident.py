@@ -20,6 +20,7 @@ from nnjax.inference._packer import Packer
 from nnjax.layers.stacking import parameter_places, stack_name
 from nnjax.models import Decoder, Encoder
 from nnjax.models.lora import merged
+from nnjax.native.library import library
 from nnjax.runtime import Backend, Boundary
 from nnjax.telemetry import Counts
 
@@ -36,6 +37,7 @@ class Opened(NamedTuple):
     read: Reader
     metadata: dict[str, Any]
     files: Callable[[], list[Path]] = list
+    file_bytes: int | None = None
 
 
 def open_model(source: Source, is_wanted: Callable[[Any], bool], what: str) -> Opened:
@@ -65,7 +67,12 @@ def open_model(source: Source, is_wanted: Callable[[Any], bool], what: str) -> O
             found.reader
         )  # which checks every tensor, and is not needed for kept weights
         return Opened(
-            found.model, tokenizer, lambda *leaf: reader()(*leaf), found.metadata, found.files
+            found.model,
+            tokenizer,
+            lambda *leaf: reader()(*leaf),
+            found.metadata,
+            found.files,
+            found.file_bytes,
         )
     template = parameter_shapes(found.model)
     leaves = named_leaves(restore(template, found.params, "The weights do not fit", any_float=True))
@@ -76,13 +83,17 @@ def open_model(source: Source, is_wanted: Callable[[Any], bool], what: str) -> O
     return Opened(found.model, tokenizer, read, found.metadata)
 
 
+def entry_on_disk(opened: Opened, packer: Packer) -> Path | None:
+    """Where its packed weights can be kept, if any are packed and their files are known."""
+    files = opened.files() if packer.panel or packer.weights != "f32" else []
+    kernels = packer.panel and library().name
+    return _packed_files.entry_for(files, packer.weights, kernels) if files else None
+
+
 def upload(
-    opened: Opened, backend: Backend, counts: Counts, packer: Packer, *, keep: bool = False
+    opened: Opened, backend: Backend, counts: Counts, packer: Packer, entry: Path | None = None
 ) -> Params:
-    """The weights as the packer wants them. With `keep`, what it packs is kept on disk."""
-    packs = packer.panel or packer.weights != "f32"
-    files = opened.files() if keep and packs else []
-    entry = _packed_files.entry_for(files, packer.weights, packer.panel) if files else None
+    """The weights as the packer wants them, from an `entry` on disk, or else also into it."""
     with runtime.batch(backend, counts=counts) as boundary:
         if entry and (kept := _packed_files.read(entry, packer.threads)):
             params = jax.tree.map(boundary._give, kept)

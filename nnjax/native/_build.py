@@ -8,13 +8,13 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
 import jax
 
 from nnjax._cache import cache_folder
+from nnjax._cores import processor_features
 from nnjax.errors import BackendError
 
 _AVX2 = ("avx2", "fma")
@@ -33,9 +33,7 @@ _PATIENCE_SECONDS = 600
 
 def supported_instruction_sets() -> list[str]:
     """Those that this processor runs, best first. Outside Linux, that is `portable` alone."""
-    features: set[str] = set()
-    with suppress(OSError):
-        features = set(Path("/proc/cpuinfo").read_text().split())
+    features = processor_features()
     return [name for name, needs in INSTRUCTION_SETS.items() if features.issuperset(needs)]
 
 

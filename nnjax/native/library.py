@@ -35,13 +35,13 @@ class Library:
     """One build of the kernels, loaded and registered with XLA."""
 
     def __init__(self, instruction_set: str, path: Path) -> None:
-        self.instruction_set, self._name = instruction_set, f"nnjax-{path.stem}"
+        self.instruction_set, self.name = instruction_set, f"nnjax-{path.stem}"
         try:
             jax.devices("cpu")  # a running backend refuses a misfit; a starting one would fail
             self._c = ctypes.CDLL(str(path))
             for kernel in ("linear", "norm", "attention", "flash_forward", "flash_backward"):
                 handler = jax.ffi.pycapsule(self._c[f"nnjax_{kernel}"])
-                jax.ffi.register_ffi_target(f"{self._name}-{kernel}", handler, platform="cpu")
+                jax.ffi.register_ffi_target(f"{self.name}-{kernel}", handler, platform="cpu")
             self.panel: int = self._c.nnjax_panel()  # outputs whose weights lie together
             self._compile_one()
         except (OSError, RuntimeError, AttributeError) as error:
@@ -141,7 +141,7 @@ class Library:
         return self._call(kernel, results)(*arrays, **settings)
 
     def _call(self, kernel: str, results: Any, **options: Any) -> Any:
-        return jax.ffi.ffi_call(f"{self._name}-{kernel}", results, **options)
+        return jax.ffi.ffi_call(f"{self.name}-{kernel}", results, **options)
 
     def _workspace(self, kernel: str, *sizes: int) -> jax.ShapeDtypeStruct:
         """Scratch memory is one more result, so that XLA plans it with a program's other arrays."""

@@ -1,0 +1,82 @@
+"""Compiled programs on disk, found again without tracing.
+
+JAX's own cache knows a program by its text, which takes about a second to trace and lower. Here it
+is known by its arguments, so the folder must stand for all the code that it was traced from.
+"""
+
+import hashlib
+import os
+import pickle
+import secrets
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from nnjax._cores import processor_features
+
+
+class KeptProgram:
+    """`function` under `jax.jit` with `options`, whose first `static` arguments are static.
+
+    With a `folder`, what is compiled for `device` is kept there.
+    """
+
+    def __init__(
+        self, function: Any, static: int, folder: Path | None, device: Any, **options: Any
+    ) -> None:
+        self._function, self._static, self._folder, self._device = function, static, folder, device
+        self._jit = partial(jax.jit, static_argnums=tuple(range(static)), **options)
+        self._jitted = self._jit(function)
+        self._loaded: dict[Any, Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._folder is None:
+            return self._jitted(*arguments)
+        if (key := self._key(arguments)) not in self._loaded:
+            self.prepare(*arguments)()
+        return self._loaded[key](*arguments[self._static :])
+
+    def prepare(self, *arguments: Any) -> Callable[[], object]:
+        """Trace now if it must be, and return the rest of the work, which another thread may do."""
+        if self._folder is None:
+            return self._jitted.lower(*arguments).compile
+        key = self._key(arguments)
+        machine = jax.__version__, sorted(processor_features()), os.environ.get("XLA_FLAGS")
+        name = repr((self._function.__name__, key, machine, jax.config.values))
+        path = self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.program"
+        if (stored := _read(path)) is None:
+            # A program that came from JAX's cache cannot be saved again. A new name is not there.
+            renamed: Any = partial(self._function)
+            renamed.__name__ = f"{self._function.__name__}_{secrets.token_hex(4)}"
+            lowered = self._jit(renamed).lower(*arguments)
+            return lambda: self._loaded.setdefault(key, _write(path, lowered.compile()))
+        load = partial(serialize_executable.deserialize_and_load, execution_devices=[self._device])
+        return lambda: self._loaded.setdefault(key, load(*stored))
+
+    def _key(self, arguments: tuple[Any, ...]) -> Any:
+        leaves, structure = jax.tree.flatten(arguments[self._static :])
+        return arguments[: self._static], structure, *((x.shape, x.dtype) for x in leaves)
+
+
+def _read(path: Path) -> Any:
+    """Like the native kernels, these files are code, in a folder that is private to the user."""
+    with suppress(OSError):
+        content = path.read_bytes()
+        if content[:32] == hashlib.sha256(content[32:]).digest():
+            return pickle.loads(content[32:])
+    return None
+
+
+def _write(path: Path, compiled: Any) -> Any:
+    content = pickle.dumps(serialize_executable.serialize(compiled))
+    with suppress(OSError):
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(content).digest() + content)
+        os.replace(file.name, path)
+    return compiled
