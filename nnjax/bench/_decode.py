@@ -142,7 +142,8 @@ def _llama_cpp(
     """Both its forms of attention, since neither is always the faster."""
     if backend.name != "cpu":
         raise NnjaxError("llama.cpp is compared on the CPU only")
-    from nnjax.bench._llama_cpp import FORMATS, Peer, write
+    from nnjax.bench._llama_cpp import FORMATS, write
+    from nnjax.bench._llama_cpp_peer import Peer
 
     path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
     write(opened, weight_format, path)

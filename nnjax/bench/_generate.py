@@ -2,7 +2,6 @@
 
 import re
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,9 +11,9 @@ import numpy as np
 
 from nnjax import formats
 from nnjax._tree import map_named, parameter_shapes
-from nnjax.bench import _decode, _errors, _scale
+from nnjax.bench import _commands, _decode, _errors, _guided, _scale
 from nnjax.bench._harness import Contestant, Pace, Timing, contest
-from nnjax.bench._processes import run_module
+from nnjax.bench._processes import empty_cache, run_module
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row, skip
 from nnjax.data import AsciiTokenizer, ByteTokenizer, read_corpus
@@ -25,7 +24,16 @@ from nnjax.models import Decoder
 from nnjax.ops.packed import WEIGHT_FORMATS
 from nnjax.runtime import Backend, select_backend
 
-CASES = ("tiny", *_decode.CASES, "perplexity", "memory", "start", "scale")
+CASES = (
+    "tiny",
+    *_decode.CASES,
+    *_guided.CASES,
+    "perplexity",
+    "memory",
+    "start",
+    "command",
+    "scale",
+)
 QUICK_CASES = ("decode",)
 _PROMPT, _TOKENS = "Once upon a time", 64
 _TINY = Decoder.gpt2(vocab=96, width=64, depth=4, heads=4, context=64)
@@ -55,6 +63,11 @@ def run(plan: BenchPlan, backend: Backend, cases: Sequence[str]) -> Iterator[lis
     for weight_format in weight_formats if raced else ():
         names = [f"{case} {weight_format}" for case in raced]
         yield from guarded(names, partial(_decode.run, plan, weight_format, backend, raced, text))
+    whole_answers = {"command": _commands.run} | _guided.CASES
+    for case in (case for case in whole_answers if case in cases):
+        for weight_format in plan.weight_formats or ["int8"]:
+            measure = partial(whole_answers[case], plan, weight_format, backend, text)
+            yield from guarded([f"{case} {weight_format}"], measure)
     others: dict[str, Callable[[], Iterator[list[Row]]]] = {
         "perplexity": lambda: iter(
             [[*_perplexity(source, backend, plan.threads, weight_formats, text)]]
@@ -69,7 +82,7 @@ def run(plan: BenchPlan, backend: Backend, cases: Sequence[str]) -> Iterator[lis
 
 def make_up(folder: Path) -> None:
     """A small Llama that needs no download. Its weights are large enough for errors to show."""
-    model = Decoder.llama(vocab=256, width=128, depth=2, heads=4, context=576)
+    model = Decoder.llama(vocab=256, width=128, depth=2, heads=4, context=640)
     normal = np.random.default_rng(0).normal
     params = jax.tree.map(
         lambda leaf: normal(0, 0.1, leaf.shape).astype(np.float32), parameter_shapes(model)
@@ -144,8 +157,8 @@ def _start(source: str, backend: Backend) -> Iterator[Row]:
     """`nnjax generate` to its first token and out, before and after its programs are on disk."""
     command = ["generate", "--model", source, "--prompt", _PROMPT, "--max-tokens", 1]
     command += ["--backend", backend.name, "--json"]
-    with tempfile.TemporaryDirectory() as folder:
-        runs = [run_module("nnjax", command, compiled=folder) for _ in range(2)]
+    with empty_cache() as settings:
+        runs = [run_module("nnjax", command, settings) for _ in range(2)]
     for name, done in zip(("first run", "second run"), runs, strict=True):
         timed = Timing.of([done.seconds]).fields("s")
         yield Row("start", name, backend.name, counters=done.counters, **timed)

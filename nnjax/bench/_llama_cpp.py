@@ -1,12 +1,10 @@
-"""Generation in llama.cpp, through its C interface, on a GGUF file that is written here."""
+"""A Llama as the GGUF file that llama.cpp runs."""
 
-import ctypes
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gguf
-import llama_cpp as llama
 import numpy as np
 
 from nnjax.errors import NnjaxError
@@ -15,7 +13,6 @@ from nnjax.models import Decoder
 
 FORMATS = {"f32": "F32", "bf16": "BF16", "int8": "Q8_0"}
 _STYLE = ("positions", "norm", "activation", "gated", "bias", "qkv_bias", "qk_norm", "rope_scaling")
-_SILENCE = llama.llama_log_callback(lambda *_: None)
 
 
 def write(opened: Opened, weight_format: str, path: Path) -> None:
@@ -69,34 +66,3 @@ def _tensors(opened: Opened) -> Iterator[tuple[str, Any]]:
         yield f"blk.{n}.ffn_norm", read("blocks/feed_forward_norm/scale", n)
         for name in ("gate", "up", "down"):
             yield f"blk.{n}.ffn_{name}", read(f"blocks/feed_forward/{name}/kernel", n).T
-
-
-class Peer:
-    """One context, with llama.cpp's defaults but for its size, threads and form of attention."""
-
-    def __init__(self, path: Path, *, capacity: int, threads: int, flash: bool) -> None:
-        llama.llama_log_set(_SILENCE, ctypes.c_void_p())
-        llama.llama_backend_init()
-        placement = llama.llama_model_default_params()
-        placement.n_gpu_layers = 0
-        self._model = llama.llama_model_load_from_file(bytes(path), placement)
-        settings = llama.llama_context_default_params()
-        settings.n_ctx, settings.flash_attn_type = capacity, int(flash)
-        settings.n_threads = settings.n_threads_batch = threads
-        self._context = self._model and llama.llama_init_from_model(self._model, settings)
-        if not self._context:
-            raise NnjaxError("llama.cpp could not load the model")
-        self._vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
-
-    def next_token(self, kept: int, ids: list[int]) -> int:
-        """The best token after the first `kept` in the cache and then `ids`."""
-        llama.llama_memory_seq_rm(llama.llama_get_memory(self._context), 0, kept, -1)
-        tokens = (llama.llama_token * len(ids))(*ids)
-        if llama.llama_decode(self._context, llama.llama_batch_get_one(tokens, len(ids))):
-            raise NnjaxError("llama.cpp could not read the tokens")
-        logits = llama.llama_get_logits_ith(self._context, -1)
-        return int(np.ctypeslib.as_array(logits, (self._vocab,)).argmax())
-
-    def close(self) -> None:
-        llama.llama_free(self._context)
-        llama.llama_model_free(self._model)

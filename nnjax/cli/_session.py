@@ -75,8 +75,11 @@ class SessionFlags:
     draft: str | None = None
 
     def open(self, kind: Callable[..., Session], source: str, backend: "Backend") -> Session:
+        import jax
+
+        keeps = jax.config.values["jax_enable_compilation_cache"]
         draft = self.draft and with_parts(self.draft, self.imports)
-        options = {"cache": self.cache, "draft": draft, "keep_packed": True}
+        options = {"cache": self.cache, "draft": draft, "keep_packed": keeps}
         return open_session(
             kind, with_parts(source, self.imports), backend, self.weights, self.tiles, **options
         )

@@ -92,6 +92,6 @@ def write(entry: Path, params: Tree, fetch: Callable[[jax.Array], np.ndarray]) -
 
 def _make_room(folder: Path, allowed: int) -> None:
     for entry in sorted(folder.iterdir(), key=os.path.getmtime, reverse=True):
-        allowed -= sum(path.stat().st_size for path in entry.rglob("*.npy"))
+        allowed -= sum(path.stat().st_size for path in entry.rglob("*"))
         if allowed < 0:
             shutil.rmtree(entry, ignore_errors=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnjax
-from nnjax.bench import _decode, _generate
+from nnjax.bench import _commands, _decode, _generate, _guided
 from nnjax.bench._harness import QUICK
 from nnjax.bench.plan import BenchPlan
 from nnjax.runtime import select_backend
@@ -74,3 +74,29 @@ def test_perplexity_is_that_of_transformers(measure, tmp_path, monkeypatch):
 def test_a_model_that_cannot_be_had_is_skipped_with_the_reason(measure):
     rows = measure("decode memory").values()
     assert [(row.status, "does not exist" in row.reason) for row in rows] == [("skipped", True)] * 2
+
+
+def test_whole_commands_are_timed_from_outside(measure, tmp_path, monkeypatch):
+    monkeypatch.setattr(_commands, "_ROUNDS", 1)
+    _generate.make_up(tmp_path / "model")
+    rows = {subject: row for (_, subject), row in measure("command").items()}
+    first, whole = (rows[f"nnjax warm: {what}"] for what in ("first token", "whole answer"))
+    assert 0 < first.value < whole.value
+    assert (whole.note, rows["nnjax cold: rate"].unit) == ("624 tokens", "tokens/s")
+
+
+def test_a_freeze_shows_in_the_gap_and_in_the_rate():
+    *_, rate, gap = _commands._rows("", "a", "cpu", [[1.0, 1.1, 1.2, 2.2, 2.3]], 20, 40)
+    assert (rate.value, gap.value) == pytest.approx((16 / 1.3, 1000))
+    assert (rate.note[:4], gap.note) == ("0.31", "10.0 times the median, with 4.0 tokens a write")
+
+
+def test_guesses_and_a_constraint_are_timed_beside_plain_decoding(measure, tmp_path, monkeypatch):
+    pytest.importorskip("llguidance")
+    monkeypatch.setattr(_guided, "_PACE", QUICK)
+    monkeypatch.setattr(_guided, "_TOKENS", 9)
+    _generate.make_up(tmp_path / "model")
+    rows = list(measure("speculation constraint").values())
+    assert [row.status for row in rows] == ["ok"] * 6
+    for base, row in zip(rows[::2], rows[1::2], strict=True):
+        assert row.note == f"{row.value / base.value:.2f} times the rate of {base.subject}"

@@ -4,7 +4,7 @@ import pytest
 
 from nnjax import TextSession
 from nnjax.inference import _packed_files, _packer
-from tests.helpers import need_compiler
+from tests.helpers import compilations, need_compiler, needs_telemetry
 from tests.pretrained import make_model, saved
 
 
@@ -33,6 +33,21 @@ def test_the_second_session_packs_nothing_and_gives_the_same(kept, implementatio
     assert runs == [(scores, True), (scores, False)]
 
 
+@needs_telemetry
+def test_the_second_session_compiles_nothing_unless_a_program_is_damaged(kept, tmp_path):
+    def generate(**options):
+        session = TextSession(tmp_path / "model", "cpu", implementation="native", **options)
+        with compilations() as count:
+            return session.generate("the fox", max_tokens=9, seed=0), count()
+
+    need_compiler()
+    text, _ = generate()  # after which JAX's own cache has the programs too
+    assert [generate(keep_packed=True) for _ in range(2)] == [(text, 4), (text, 0)]
+    path = next((tmp_path / "weights").rglob("*.program"))
+    path.write_bytes(path.read_bytes()[:-9])
+    assert generate(keep_packed=True) == (text, 1)
+
+
 def test_new_weights_and_damage_are_noticed(kept, tmp_path):
     scores, _ = kept()
     next((tmp_path / "weights").rglob("*.npy")).write_bytes(b"")
@@ -45,7 +60,7 @@ def test_new_weights_and_damage_are_noticed(kept, tmp_path):
 
 def test_the_oldest_entry_makes_room_and_no_folder_is_no_fault(kept, tmp_path, monkeypatch):
     scores, _ = kept()
-    size = sum(path.stat().st_size for path in (tmp_path / "weights").rglob("*.npy"))
+    size = sum(path.stat().st_size for path in (tmp_path / "weights").rglob("*"))
     monkeypatch.setattr(_packed_files, "MOST_BYTES", 2 * size)
     assert [kept(weights)[1] for weights in ("bf16", "bf16", "int8")] == [True, False, True]
     monkeypatch.setattr(_packed_files, "cache_folder", lambda: tmp_path / "model" / "config.json")

@@ -1,0 +1,93 @@
+"""A whole `nnjax generate`, cold and warm, beside a whole process of llama.cpp."""
+
+import json
+import statistics
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from nnjax.bench._harness import Timing, seconds
+from nnjax.bench._peers import attempt
+from nnjax.bench._processes import arrivals, empty_cache
+from nnjax.bench.plan import BenchPlan
+from nnjax.bench.row_format import Row, skip
+from nnjax.errors import NnjaxError
+from nnjax.inference import TextSession
+from nnjax.inference.resident import open_model
+from nnjax.models import Decoder
+from nnjax.runtime import Backend
+
+_PROMPT, _TOKENS, _SHORT, _ROUNDS = "Once upon a time", 1000, 32, 3
+_WARM_SESSION = "32 tokens in a warm session"
+
+
+def run(plan: BenchPlan, weight_format: str, backend: Backend, text: str) -> Iterator[list[Row]]:
+    """Greedy answers, timed by when their text reaches a pipe. The contestants take turns."""
+    case, rounds = f"command {weight_format}", 1 if plan.quick else _ROUNDS
+    session = TextSession(plan.model, backend, weight_format, tiles=plan.threads)
+    prompt = session.tokenizer.encode(_PROMPT)
+    most = min(_TOKENS, session.model.context - len(prompt))
+    ids = session.complete(prompt, max_tokens=most, temperature=0).ids
+    if len(ids) < 2 * _SHORT:
+        raise NnjaxError(f"the model's answer has only {len(ids)} tokens")
+    # The short benchmark, with as many tokens cached as the whole answer has on average.
+    half = prompt + ids[: (len(ids) - _SHORT) // 2]
+    short = partial(session.complete, half, max_tokens=_SHORT, temperature=0, end_ids=())
+    flags = {"model": plan.model, "prompt": _PROMPT, "max-tokens": most, "temperature": 0}
+    flags |= {"weights": weight_format, "tiles": plan.threads, "backend": backend.name}
+    command = ["generate", *(f"--{name}={value}" for name, value in flags.items())]
+
+    runs: dict[str, list[list[float]]] = {}
+    shorts: list[float] = []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.gguf")
+        absent = attempt(partial(_convert, plan, weight_format, backend, path), "llama_cpp", "gguf")
+        for _ in range(rounds):
+            with empty_cache() as cache:
+                for name in ("nnjax cold", "nnjax warm"):
+                    runs.setdefault(name, []).append(arrivals("nnjax", command, cache))
+                    shorts += [seconds(short) for _ in range(5)][1:]
+            for flash in () if absent else (False, True):
+                order = json.dumps([str(path), prompt, len(ids), plan.threads, flash])
+                found = arrivals("nnjax.bench._llama_cpp_peer", [order], {})
+                runs.setdefault("llama.cpp" + ", flash" * flash, []).append(found)
+
+    rows = [Row(case, _WARM_SESSION, backend.name, **Timing.of(shorts).fields("tokens/s", _SHORT))]
+    for name, times in runs.items():
+        rows += _rows(case, name, backend.name, times, len(ids), rows[0].value or 0)
+    yield rows + ([skip(case, "llama.cpp", backend.name, absent, peer=True)] if absent else [])
+
+
+def _convert(plan: BenchPlan, weight_format: str, backend: Backend, path: Path) -> None:
+    if backend.name != "cpu":
+        raise NnjaxError("llama.cpp is compared on the CPU only")
+    from nnjax.bench._llama_cpp import write
+
+    write(
+        open_model(plan.model, lambda x: isinstance(x, Decoder), "a Decoder"), weight_format, path
+    )
+
+
+def _rows(
+    case: str, name: str, backend: str, runs: list[list[float]], tokens: int, short_rate: float
+) -> list[Row]:
+    """The rate is from the first write to the last, and leaves out the first write's share."""
+
+    def row(what: str, times: list[float], unit: str, amount: float = 1) -> Row:
+        return Row(case, f"{name}: {what}", backend, **Timing.of(times).fields(unit, amount))
+
+    first = row("first token", [run[0] for run in runs], "s")
+    whole = row("whole answer", [run[-1] for run in runs], "s")
+    whole.note = f"{tokens:,} tokens"
+    if (writes := min(map(len, runs))) < 2:
+        return [first, whole]
+    rate = row("rate", [run[-1] - run[0] for run in runs], "tokens/s", tokens * (1 - 1 / writes))
+    rate.note = f"{(rate.value or 0) / short_rate:.2f} times that of {_WARM_SESSION}"
+    gaps = [np.diff(run) for run in runs]
+    gap = row("longest gap", [float(max(each.max() for each in gaps))], "ms")
+    worst = max(each.max() / statistics.median(each) for each in gaps)
+    gap.note = f"{worst:.1f} times the median, with {tokens / writes:.1f} tokens a write"
+    return [first, whole, rate, gap]

@@ -1,0 +1,81 @@
+"""What guessing gains and what a constraint costs, each beside plain decoding."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from nnjax.bench._harness import QUICK, Contestant, Pace, contest
+from nnjax.bench.plan import BenchPlan
+from nnjax.bench.row_format import Row
+from nnjax.inference import TextSession
+from nnjax.runtime import Backend
+
+_TOKENS, _PACE = 128, Pace(9)
+_PASSAGE = (
+    "The lighthouse on the northern cape was built in 1874, after three ships had been lost on the "
+    "reef in a single winter. Its first keeper, a retired sailmaker, climbed the 212 steps twice "
+    "each night to trim the wick, and wrote down every passing vessel in a book that the town "
+    "still owns. Electric light came in 1931, and the last keeper left forty years later. Today "
+    "the tower holds a small museum, which opens on Sundays from May to September, and the cottage "
+    "beside it is rented to people who study seabirds."
+)
+_PEOPLE = {
+    "type": "array",
+    "minItems": 50,
+    "items": {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+        "required": ["name", "age"],
+        "additionalProperties": False,
+    },
+}
+
+
+def _speculation(
+    plan: BenchPlan, weight_format: str, backend: Backend, text: str
+) -> Iterator[list[Row]]:
+    """Guesses are right where a passage is copied, and mostly wrong where a play is continued."""
+    opened = partial(TextSession, plan.model, backend, weight_format, tiles=plan.threads)
+    sessions = {"plain": opened(), "lookup": opened(draft="lookup")}
+    tasks = {
+        "copying": ([{"role": "user", "content": f"Repeat this text exactly:\n\n{_PASSAGE}"}], 0),
+        "inventing": (text[:1500], 1),
+    }
+    rows = []
+    for task, (prompt, temperature) in tasks.items():
+        contestants = {f"{task}, {name}": (session, {}) for name, session in sessions.items()}
+        found, texts = _race(plan, f"speculation {weight_format}", contestants, prompt, temperature)
+        if len(set(texts)) > 1:
+            found[1].status, found[1].reason = "failed", "its text differs"
+        rows += found
+    yield rows
+
+
+def _constraint(
+    plan: BenchPlan, weight_format: str, backend: Backend, text: str
+) -> Iterator[list[Row]]:
+    session = TextSession(plan.model, backend, weight_format, tiles=plan.threads)
+    contestants = {"free": (session, {"end_ids": ()}), "schema": (session, {"schema": _PEOPLE})}
+    yield _race(plan, f"constraint {weight_format}", contestants, "Some people, in JSON:\n", 1)[0]
+
+
+def _race(
+    plan: BenchPlan,
+    case: str,
+    contestants: dict[str, tuple[TextSession, Any]],
+    prompt: Any,
+    temperature: float,
+) -> tuple[list[Row], list[str]]:
+    """Two rows and their texts. After the first call, the prompt is in the cache."""
+    entered, texts = {}, []
+    for name, (session, options) in contestants.items():
+        rules = {"max_tokens": _TOKENS, "temperature": temperature, "seed": 0} | options
+        result = (call := partial(session.complete, prompt, **rules))()
+        entered[name] = Contestant(call, "tokens/s", len(result.ids))
+        texts.append(result.text)
+    base, row = contest(case, session.backend.name, entered, {}, QUICK if plan.quick else _PACE)
+    row.note = f"{(row.value or 0) / (base.value or 1):.2f} times the rate of {base.subject}"
+    return [base, row], texts
+
+
+CASES = {"speculation": _speculation, "constraint": _constraint}

@@ -1,0 +1,56 @@
+"""Generation in llama.cpp, through its C interface. As a program it imports no JAX, to be timed."""
+
+import ctypes
+import json
+import sys
+from pathlib import Path
+
+import llama_cpp as llama
+import numpy as np
+
+from nnjax.errors import NnjaxError
+
+_SILENCE = llama.llama_log_callback(lambda *_: None)
+
+
+class Peer:
+    """One context, with llama.cpp's defaults but for its size, threads and form of attention."""
+
+    def __init__(self, path: Path, *, capacity: int, threads: int, flash: bool) -> None:
+        llama.llama_log_set(_SILENCE, ctypes.c_void_p())
+        llama.llama_backend_init()
+        placement = llama.llama_model_default_params()
+        placement.n_gpu_layers = 0
+        self._model = llama.llama_model_load_from_file(bytes(path), placement)
+        settings = llama.llama_context_default_params()
+        settings.n_ctx, settings.flash_attn_type = capacity, int(flash)
+        settings.n_threads = settings.n_threads_batch = threads
+        self._context = self._model and llama.llama_init_from_model(self._model, settings)
+        if not self._context:
+            raise NnjaxError("llama.cpp could not load the model")
+        self._vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
+
+    def next_token(self, kept: int, ids: list[int]) -> int:
+        """The best token after the first `kept` in the cache and then `ids`."""
+        llama.llama_memory_seq_rm(llama.llama_get_memory(self._context), 0, kept, -1)
+        tokens = (llama.llama_token * len(ids))(*ids)
+        if llama.llama_decode(self._context, llama.llama_batch_get_one(tokens, len(ids))):
+            raise NnjaxError("llama.cpp could not read the tokens")
+        logits = llama.llama_get_logits_ith(self._context, -1)
+        return int(np.ctypeslib.as_array(logits, (self._vocab,)).argmax())
+
+    def close(self) -> None:
+        llama.llama_free(self._context)
+        llama.llama_model_free(self._model)
+
+
+def _print_greedy(path: str, prompt: list[int], count: int, threads: int, flash: bool) -> None:
+    peer = Peer(Path(path), capacity=len(prompt) + count, threads=threads, flash=flash)
+    kept, new = 0, prompt
+    for _ in range(count):
+        kept, new = kept + len(new), [peer.next_token(kept, new)]
+        print(*new, flush=True)
+
+
+if __name__ == "__main__":
+    _print_greedy(*json.loads(sys.argv[1]))
