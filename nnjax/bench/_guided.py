@@ -43,7 +43,7 @@ def _speculation(
     }
     rows = []
     for task, (prompt, temperature) in tasks.items():
-        contestants = {f"{task}, {name}": (session, {}) for name, session in sessions.items()}
+        contestants: Any = {f"{task}, {name}": (session, {}) for name, session in sessions.items()}
         found, texts = _race(plan, f"speculation {weight_format}", contestants, prompt, temperature)
         if len(set(texts)) > 1:
             found[1].status, found[1].reason = "failed", "its text differs"

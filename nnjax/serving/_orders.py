@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -49,6 +49,8 @@ class Planner:
         self._vocabulary, self._calls = session._vocabulary, call_format(session.tokenizer)
         self._context, self._most_tokens, self._most_choices = context, most_tokens, most_choices
         self._sampling = published_sampling(self._tokenizer, Sampling())
+        with suppress(NnjaxError):  # it takes a second, which no request should wait for
+            self._vocabulary.grammar(regex=".*")
 
     def completion(self, body: CompletionRequest) -> list[Ticket]:
         if body.best_of not in (None, body.n):
@@ -114,13 +116,11 @@ class Planner:
     def _encode_chat(
         self, turns: list[Message], variables: Any, limit: int, truncation: str
     ) -> tuple[list[int], int]:
+        size = len(json.dumps([turns, variables], ensure_ascii=False))
+        self._check_length("messages", size // 8 if truncation == "auto" else size)
         if truncation == "auto":
-            self._check_length(
-                "messages", len(json.dumps([turns[-1], variables], ensure_ascii=False))
-            )
             ids, forgotten = fit_chat(self._tokenizer, turns, self._context, limit, variables)
         else:
-            self._check_length("messages", len(json.dumps([turns, variables], ensure_ascii=False)))
             ids, forgotten = encode_chat(self._tokenizer, turns, variables), 0
         if len(ids) >= self._context:
             raise too_long(

@@ -19,7 +19,6 @@ from nnjax.decoding.constraints import Grammar, Vocabulary, json_rule, literal
 from nnjax.decoding.scheduler import shared_start
 from nnjax.errors import InputError
 
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 
 
@@ -187,7 +186,10 @@ class Toolbox:
 
 def _arguments(vocabulary: Vocabulary, function: Mapping[str, Any]) -> str:
     """Unless a function is strict, any object will do where its schema cannot be enforced."""
-    rule = json_rule({"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS))
+    schema = function.get("parameters") or {"properties": {}}
+    # A schema allows other keys unless it says not to, and a function takes none.
+    closed = {"additionalProperties": False} if "properties" in schema else {}
+    rule = json_rule({"type": "object"} | closed | schema)
     try:
         Grammar(vocabulary, f"start: {rule}", f"schema of {function['name']}")
     except InputError:

@@ -120,7 +120,8 @@ def test_a_strict_tool_leaves_text_free_and_holds_its_call_to_the_schema(form):
         matcher, ids = grammar.matcher.deep_copy(), tokenizer.encode(text, bare=True)
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
-    def call(n):
-        return f"So {own.before}get{own.between}{json.dumps({'n': n})}{own.after}"
+    def call(n, **more):
+        return f"So {own.before}get{own.between}{json.dumps({'n': n} | more)}{own.after}"
 
     assert [is_valid("the fox"), is_valid(call(1)), is_valid(call(2))] == [True, True, False]
+    assert not is_valid(call(1, other=1))
