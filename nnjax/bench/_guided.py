@@ -19,15 +19,20 @@ _PASSAGE = (
     "the tower holds a small museum, which opens on Sundays from May to September, and the cottage "
     "beside it is rented to people who study seabirds."
 )
-_PEOPLE = {
-    "type": "array",
-    "minItems": 50,
-    "items": {
-        "type": "object",
-        "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
-        "required": ["name", "age"],
-        "additionalProperties": False,
-    },
+_PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+# Much of the first is forced, and the second is one string. In the last, each token needs a mask.
+_SCHEMAS = {
+    "records": ("Some people, in JSON:\n", {"type": "array", "items": _PERSON, "minItems": 50}),
+    "prose": ("A story, as a JSON string:\n", {"type": "string", "minLength": 2000}),
+    "numbers": (
+        "Numbers, in JSON:\n",
+        {"type": "array", "items": {"type": "integer", "maximum": 99}, "minItems": 99},
+    ),
 }
 
 
@@ -55,8 +60,12 @@ def _constraint(
     plan: BenchPlan, weight_format: str, backend: Backend, text: str
 ) -> Iterator[list[Row]]:
     session = TextSession(plan.model, backend, weight_format, tiles=plan.threads)
-    contestants = {"free": (session, {"end_ids": ()}), "schema": (session, {"schema": _PEOPLE})}
-    yield _race(plan, f"constraint {weight_format}", contestants, "Some people, in JSON:\n", 1)[0]
+    rows = []
+    for task, (prompt, schema) in _SCHEMAS.items():
+        both = {"free": {"end_ids": ()}, "schema": {"schema": schema}}
+        contestants = {f"{task}, {name}": (session, options) for name, options in both.items()}
+        rows += _race(plan, f"constraint {weight_format}", contestants, prompt, 1)[0]
+    yield rows
 
 
 def _race(

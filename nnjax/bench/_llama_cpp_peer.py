@@ -49,7 +49,7 @@ def _print_greedy(path: str, prompt: list[int], count: int, threads: int, flash:
     kept, new = 0, prompt
     for _ in range(count):
         kept, new = kept + len(new), [peer.next_token(kept, new)]
-        print(*new, flush=True)
+        print(f"{new[0]} ", end="", flush=True)
 
 
 if __name__ == "__main__":

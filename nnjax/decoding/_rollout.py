@@ -80,7 +80,7 @@ def sample_sequences(
     vocab = check_vocab(vocab, model)
     sizes = programs.Sizes(batch, time + max_tokens - 1, model.context, vocab, run=max_tokens)
     state, report = programs.start(runner, sizes, params)
-    blank = state.rows
+    blank = programs.blank_rows(batch, sizes, jnp)
     rows = blank._replace(
         tokens=blank.tokens.at[:, :time].set(tokens),
         length=lengths,
@@ -89,14 +89,15 @@ def sample_sequences(
         end_ids=blank.end_ids.at[:, : len(ends)].set(ends.astype(np.int32)),
         sampling=jax.tree.map(jnp.full_like, blank.sampling, jax.lax.stop_gradient(sampling)),
     )
-    every, state = jnp.arange(batch), state._replace(rows=rows)
-    allowed = np.tile(to_bits(np.ones(vocab, bool), model.vocab), (batch, 1))
+    every, state = jnp.arange(batch), state._replace(rows=programs.to_words(rows, jnp))
+    allowed = jnp.tile(to_bits(np.ones(vocab, bool), model.vocab), (batch, 1, 1))
     state, _ = programs.prefill(runner, sizes, time, False, params, state, every)
-    state, _ = programs.decode(runner, sizes, params, state, report, every, max_tokens, allowed)
+    order = every, max_tokens, allowed, jnp.zeros_like(allowed[:, 0])
+    state, _ = programs.decode(runner, sizes, params, state, report, *order)
 
-    places = jnp.arange(time + max_tokens)
-    filled = places < state.rows.length[:, None]
-    return Sequences(state.rows.tokens, filled, filled & (places >= lengths[:, None]))
+    rows, places = programs.from_words(state.rows, sizes), jnp.arange(time + max_tokens)
+    filled = places < rows.length[:, None]
+    return Sequences(rows.tokens, filled, filled & (places >= lengths[:, None]))
 
 
 def _checked(prompts: Any, model: LanguageModel) -> jax.Array:

@@ -1,5 +1,6 @@
 """Constrained decoding: before each token, llguidance says which ones keep the answer valid."""
 
+import copy
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -18,6 +19,7 @@ from nnjax.errors import InputError
 MOST_CHARACTERS = 2**20  # of a constraint
 # With free white space, a small model may write it until its tokens run out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ORDINARY = re.compile(r'[^"\\\ufffd]*')
 _END = "<|end of a constrained answer|>"  # llguidance needs an end token, and a model may have none
 
 
@@ -73,6 +75,11 @@ class Vocabulary:
         """Those that a grammar can name only by their ids, by their spelling."""
         added = self.tokenizer._added if isinstance(self.tokenizer, PretrainedTokenizer) else {}
         return {x.content: id for id, x in added.items() if self.tokens.is_special_token(id)}
+
+    @cached_property
+    def pauses(self) -> np.ndarray:
+        """True at the ids that change what a JSON string allows next, by ending it or otherwise."""
+        return np.array([not _ORDINARY.fullmatch(self.decode([x])) for x in range(self.size)])
 
     @property
     def library(self) -> Any:
@@ -138,13 +145,16 @@ class Guide:
     """Where one answer has got to in a grammar. `allowed` is True at each id that may come next.
 
     Where the answer may end, the end tokens are allowed too. A model that has none may then draw
-    any token, and one that does not continue the answer ends it.
+    any token, and one that does not continue the answer ends it. `steady` counts the tokens since
+    `allowed` last changed.
     """
 
     def __init__(self, grammar: Grammar, end_ids: Collection[int]) -> None:
         self._grammar, self._matcher = grammar, grammar.matcher.deep_copy()
         self._ends = [token for token in end_ids if token < grammar.vocabulary.size]
         self._offset, self._ids = grammar.vocabulary.first_offset, list[int]()
+        self.pauses, self.steady = grammar.vocabulary.pauses, 0
+        self.allowed: np.ndarray
         self._look_ahead()
 
     def advance(self, token: int) -> bool:
@@ -154,8 +164,37 @@ class Guide:
         self._matcher.consume_token(token + self._offset)
         self._offset = 0
         self._ids.append(token)
+        before = self.allowed
         self._look_ahead()
+        self.steady = self.steady + 1 if np.array_equal(self.allowed, before) else 0
         return True
+
+    def forced(self, most: int) -> tuple[list[int], np.ndarray]:
+        """The next tokens where there is no choice, and what is `allowed` before and after each.
+
+        The token that finishes the answer is left to be drawn.
+        """
+        tokens, masks = self._matcher.compute_ff_tokens()[:most] if most else [], [self.allowed]
+        if tokens:
+            ahead = self._copy()
+            for token in tokens:
+                if token >= len(self.allowed) or not ahead.advance(token) or ahead.finished:
+                    break
+                masks.append(ahead.allowed)
+        return tokens[: len(masks) - 1], np.array(masks)
+
+    def under_one_mask(self, ids: list[int]) -> int:
+        """Of ids that were all drawn under `allowed`, how many should have been."""
+        ahead = self._copy()
+        for count, token in enumerate(ids, 1):
+            if not ahead.advance(token) or ahead.finished or not ahead.steady:
+                return count
+        return len(ids)
+
+    def _copy(self) -> "Guide":
+        other = copy.copy(self)
+        other._matcher, other._ids = self._matcher.deep_copy(), list(self._ids)
+        return other
 
     def _look_ahead(self) -> None:
         matcher, vocabulary = self._matcher, self._grammar.vocabulary

@@ -1,9 +1,8 @@
 """The host's handle on the device's rows: it compiles the programs, starts them, and reads back."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -32,6 +31,7 @@ _ONE_THREAD: dict[str, Any] = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
+GUESSES = 4  # that one step checks
 _COMPILERS = 4
 _KEPT_CONSTANTS = 64
 
@@ -55,6 +55,19 @@ class Resident:
         return runtime.batch(self.backend, counts=self.counts)
 
 
+@dataclass(frozen=True)
+class Guidance:
+    """What the host knows of the next tokens. Each field is by row, for the rows that have one.
+
+    A row's `masks` are truth values [tokens, ids], for its next token and for those after its
+    `guesses`. Its `pauses` are True at the ids that end a run.
+    """
+
+    guesses: dict[int, list[int]] = field(default_factory=dict)
+    masks: dict[int, np.ndarray] = field(default_factory=dict)
+    pauses: dict[int, np.ndarray] = field(default_factory=dict)
+
+
 class Engine:
     """The rows of one cache. Only `read` and `wait` wait for the device.
 
@@ -66,30 +79,33 @@ class Engine:
         self._model, self._params = resident.model, resident.params
         self._run = _programs(resident)
         self._constants: dict[Any, jax.Array] = {}
+        self._any_id = to_bits(np.ones(sizes.vocab, bool), self._model.vocab)
         self._compiled: set[Any] = set()
         self.state: State
-        old = smaller and smaller.state.cache
-        self.state, self._no_report = self._run.start(self._model, sizes, self._params, old)
+        self.state, self._no_report = self._run.start(self._model, sizes, self._params)
+        if smaller:
+            self.state = jax.jit(
+                programs.take_over, donate_argnums=(0,) * resident.backend.donates
+            )(self.state, smaller.state.cache)
         self._report: Report = self._no_report
 
     def compile(
         self,
         prefills: Iterable[tuple[int, int, bool]],
-        decodes: Iterable[tuple[int, int]],
+        decodes: Iterable[tuple[int, bool]],
     ) -> None:
         """Compile side by side, so that no later token has to wait.
 
-        A prefill is its batch, size and whether it scores; a decode is its batch and its guesses.
+        A prefill is its batch, its size and whether it scores. A decode is its batch and whether it
+        takes guesses.
         """
         prefills, decodes = set(prefills) - self._compiled, set(decodes) - self._compiled
         if not (prefills or decodes):
             return
         arguments = [(self._run.prefill, self._for_prefill([], (), *each)) for each in prefills]
-        for batch, count in decodes:
-            guesses = np.zeros((batch, count), np.int32) if count else None
-            *given, _ = self._for_decode([], (), batch, 1, {}, {})
-            shape = guesses if guesses is None else self._shape_of(guesses)
-            arguments.append((self._run.decode, (*given, shape)))
+        for batch, guessed in decodes:
+            guidance = Guidance({0: []} if guessed else {})
+            arguments.append((self._run.decode, self._for_decode([0], (), batch, 1, guidance)))
         with ThreadPoolExecutor(_COMPILERS) as pool:
             started = [pool.submit(run.prepare(*given)) for run, given in arguments[::-1]]
         for each in started:
@@ -97,11 +113,13 @@ class Engine:
         self._compiled |= prefills | decodes
 
     def admit(self, places: Sequence[int], new: Rows) -> None:
-        words = self._upload(programs.to_words(np.array(places, np.int32), new))
+        words = self._upload(np.column_stack([np.array(places, np.int32), programs.to_words(new)]))
         self.state = self.state._replace(rows=self._run.admit(self.state.rows, words))
 
     def wipe(self, row: int) -> None:
-        self.state = self._run.wipe(self._model, self._params, self.state, self._constant(row))
+        self.state = self._run.wipe(
+            self._model, self.sizes, self._params, self.state, self._constant(row)
+        )
 
     def prefill(
         self, rows: Sequence[int], held: Collection[int], batch: int, size: int, scored: bool
@@ -111,16 +129,10 @@ class Engine:
         return scores
 
     def decode(
-        self,
-        rows: Sequence[int],
-        held: Collection[int],
-        batch: int,
-        steps: int,
-        masks: Mapping[int, np.ndarray],
-        guesses: Mapping[int, Sequence[int]],
+        self, rows: Sequence[int], held: Collection[int], batch: int, steps: int, guidance: Guidance
     ) -> None:
-        """Go on with the run until it has `steps`. `masks` and `guesses` are by row."""
-        arguments = self._for_decode(rows, held, batch, steps, masks, guesses)
+        """Go on with the run until it has `steps`."""
+        arguments = self._for_decode(rows, held, batch, steps, guidance)
         self.state, self._report = self._run.decode(*arguments)
 
     def read(self, scores: Scores | None = None, fields: int = 3) -> Scores:
@@ -133,7 +145,7 @@ class Engine:
 
     def wait(self) -> None:
         with self.resident.boundary() as boundary:
-            boundary.wait(self.state.rows.cached)
+            boundary.wait(self.state.rows)
 
     def _for_prefill(
         self, rows: Sequence[int], held: Collection[int], batch: int, size: int, scored: bool
@@ -142,24 +154,39 @@ class Engine:
         return self._model, self.sizes, size, scored, self._params, self.state, selected
 
     def _for_decode(
-        self,
-        rows: Sequence[int],
-        held: Collection[int],
-        batch: int,
-        steps: int,
-        masks: Mapping[int, np.ndarray],
-        guesses: Mapping[int, Sequence[int]],
+        self, rows: Sequence[int], held: Collection[int], batch: int, steps: int, guidance: Guidance
     ) -> tuple[Any, ...]:
-        selected = self._select(rows, held, batch)
-        if masks:
-            allowed = self._upload(np.stack([masks.get(row, self._any_id) for row in selected]))
-        else:
-            allowed = self._kept(("any id", batch), lambda: np.tile(self._any_id, (batch, 1)))
-        guessed = None
-        if guesses:
-            none = [NO_TOKEN] * len(next(iter(guesses.values())))
-            guessed = self._upload(np.array([guesses.get(row, none) for row in selected], np.int32))
-        order = self._constant(selected), self._constant(steps), allowed, guessed
+        selected, guesses = self._select(rows, held, batch), None
+        if guidance.guesses:
+            table = np.full((batch, GUESSES), NO_TOKEN, np.int32)
+            for row, ids in guidance.guesses.items():
+                table[selected.index(row), : len(ids)] = ids
+            guesses = self._upload(table)
+        tokens = 1 if guesses is None else 1 + GUESSES
+
+        def allowed() -> np.ndarray:
+            bits = np.tile(self._any_id, (batch, tokens, 1))
+            for row, masks in guidance.masks.items():
+                bits[selected.index(row), : len(masks)] = to_bits(masks, self._model.vocab)
+            return bits
+
+        def pauses() -> np.ndarray:
+            bits = np.zeros((batch, len(self._any_id)), np.uint32)
+            for row, ids in guidance.pauses.items():
+                bits[selected.index(row)] = to_bits(ids, self._model.vocab)
+            return bits
+
+        order = (
+            self._constant(selected),
+            self._constant(steps),
+            self._upload(allowed())
+            if guidance.masks
+            else self._kept(("all", batch, tokens), allowed),
+            self._kept(
+                ("pauses", selected if guidance.pauses else batch, *guidance.pauses), pauses
+            ),
+            guesses,
+        )
         return self._model, self.sizes, self._params, self.state, self._report, *order
 
     def _select(self, rows: Sequence[int], held: Collection[int], batch: int) -> tuple[int, ...]:
@@ -167,10 +194,6 @@ class Engine:
         if batch == self.sizes.rows:
             return tuple(-1 if row in held else row for row in range(batch))
         return (*rows, *[-1] * (batch - len(rows)))
-
-    @property
-    def _any_id(self) -> np.ndarray:
-        return _first_bits(self.resident.vocab, self._model.vocab)
 
     def _constant(self, value: int | tuple[int, ...]) -> jax.Array:
         return self._kept(value, lambda: np.array(value, np.int32))
@@ -183,24 +206,15 @@ class Engine:
             del self._constants[next(iter(self._constants))]
         return self._constants[name]
 
-    def _shape_of(self, array: np.ndarray) -> jax.ShapeDtypeStruct:
-        sharding = self.resident.backend.replicated
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-
     def _upload(self, array: np.ndarray) -> jax.Array:
         return self.resident.boundary()._give(array)
 
 
 def to_bits(allowed: np.ndarray, vocab: int) -> np.ndarray:
     """A mask for `decode`, from a truth value for each of the first ids of a model's `vocab`."""
-    padded = np.zeros(-(-vocab // 32) * 32, bool)
-    padded[: len(allowed)] = allowed
-    return np.packbits(padded, bitorder="little").view("<u4")
-
-
-@cache
-def _first_bits(count: int, vocab: int) -> np.ndarray:
-    return to_bits(np.ones(count, bool), vocab)
+    padded = np.zeros((*allowed.shape[:-1], -(-vocab // 32) * 32), bool)
+    padded[..., : allowed.shape[-1]] = allowed
+    return np.packbits(padded, axis=-1, bitorder="little").view("<u4")
 
 
 def _compiler_options(resident: Resident) -> dict[str, Any]:
@@ -220,8 +234,8 @@ def _programs(resident: Resident) -> SimpleNamespace:
     tuned = _compiler_options(resident)
     return SimpleNamespace(
         start=kept(programs.start, 2, keep_unused=True),
-        admit=kept(programs.admit, 0, keep_unused=True),
-        wipe=kept(programs.wipe, 1, state=2),
+        admit=kept(programs.admit, 0, state=0),
+        wipe=kept(programs.wipe, 2, state=3),
         prefill=kept(programs.prefill, 4, state=5, compiler_options=tuned),
         decode=kept(programs.decode, 2, state=3, compiler_options=tuned),
     )

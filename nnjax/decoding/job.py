@@ -62,7 +62,6 @@ class Job:
 
     def follow(self, ids: list[int], context: int) -> None:
         """Do to the window what the device did in drawing these."""
-        check_finite(ids)
         for token in ids:
             self.window.append(token)
             self.drawn += 1

@@ -43,7 +43,7 @@ class Rows(NamedTuple):
 
 
 class State(NamedTuple):
-    rows: Rows
+    rows: Any  # `to_words` of them, since each array of a call costs the host some time
     cache: Any  # without its lengths, which `rows` has
 
 
@@ -102,45 +102,54 @@ def blank_rows(count: int, sizes: Sizes, xp: Any = np) -> Rows:
     )
 
 
-def start(model: Runner, sizes: Sizes, params: Params, smaller: Any = None) -> tuple[State, Report]:
-    """Blank rows, and a report of nothing. The cache is empty, or starts as a `smaller` one."""
+def start(model: Runner, sizes: Sizes, params: Params) -> tuple[State, Report]:
+    """Blank rows, an empty cache, and a report of nothing."""
     cache = _shelved(model.init_cache(params, sizes.rows, sizes.capacity))
-
-    def copy(larger: jax.Array, array: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice(larger, array, (0,) * larger.ndim)
-
-    if smaller is not None:
-        cache = with_stacks(cache, jax.tree.map(copy, stacks_of(cache), stacks_of(smaller)))
     shape = sizes.rows, sizes.run
     nothing = Scores(
         jnp.full(shape, NO_TOKEN, jnp.int32),
         jnp.zeros((*shape, 1 + sizes.alternatives), jnp.float32),
         jnp.zeros((*shape, sizes.alternatives), jnp.int32),
     )
-    return State(blank_rows(sizes.rows, sizes, jnp), cache), Report(nothing, jnp.int32(0))
+    rows = to_words(blank_rows(sizes.rows, sizes, jnp), jnp)
+    return State(rows, cache), Report(nothing, jnp.int32(0))
 
 
-def to_words(places: np.ndarray, new: Rows) -> np.ndarray:
-    """New rows and where they go, as the one array that is uploaded for `admit`."""
-    leaves = jax.tree.leaves((places, new))
-    return np.hstack([leaf.view(np.int32).reshape(len(leaf), leaf[0].size) for leaf in leaves])
+def to_words(rows: Rows, xp: Any = np) -> Any:
+    """All fields side by side, as 32-bit words [rows, words]."""
+    leaves = jax.tree.leaves(rows)
+    return xp.hstack([x.view(np.int32).reshape(len(x), math.prod(x.shape[1:])) for x in leaves])
 
 
-def admit(rows: Rows, words: jax.Array) -> Rows:
-    """Put new rows in place of old ones."""
-    like, structure = jax.tree.flatten((rows.length, rows))
-    ends = np.cumsum([math.prod(leaf.shape[1:]) for leaf in like])
+def from_words(words: Any, sizes: Sizes) -> Rows:
+    """The inverse of `to_words`."""
+    blanks, structure = jax.tree.flatten(blank_rows(1, sizes))
+    ends = np.cumsum([blank.size for blank in blanks])
     leaves = [
-        jax.lax.bitcast_convert_type(part, leaf.dtype).reshape(len(words), *leaf.shape[1:])
-        for leaf, part in zip(like, jnp.split(words, ends[:-1], axis=1), strict=True)
+        words[:, end - blank.size : end].view(blank.dtype).reshape(len(words), *blank.shape[1:])
+        for blank, end in zip(blanks, ends, strict=True)
     ]
-    places, new = jax.tree.unflatten(structure, leaves)
-    return _put(rows, new, places)
+    return jax.tree.unflatten(structure, leaves)
 
 
-def wipe(model: Runner, params: Params, state: State, row: jax.Array) -> State:
+def admit(rows: jax.Array, new: jax.Array) -> jax.Array:
+    """Put rows in place of old ones. The first word of each says where."""
+    return rows.at[new[:, 0]].set(new[:, 1:])
+
+
+def take_over(state: State, smaller: Any) -> State:
+    """Start the cache as a smaller one."""
+
+    def copy(larger: jax.Array, array: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice(larger, array, (0,) * larger.ndim)
+
+    stacks = jax.tree.map(copy, stacks_of(state.cache), stacks_of(smaller))
+    return state._replace(cache=with_stacks(state.cache, stacks))
+
+
+def wipe(model: Runner, sizes: Sizes, params: Params, state: State, row: jax.Array) -> State:
     """Attention gives a stale entry no weight, but a NaN there would still reach its result."""
-    empty = stacks_of(model.init_cache(params, 1, state.cache.capacity))
+    empty = stacks_of(model.init_cache(params, 1, sizes.capacity))
     stacks = jax.tree.map(lambda x, new: x.at[:, row].set(new[:, 0]), stacks_of(state.cache), empty)
     return state._replace(cache=with_stacks(state.cache, stacks))
 
@@ -159,7 +168,7 @@ def prefill(
     `selected` [batch] lists rows, padded with -1; if it is as long as the cache, each is in its own
     place. If `scored`, it also scores the token that follows each one read.
     """
-    rows = _take(state.rows, selected)
+    rows = from_words(_take(state.rows, selected), sizes)
     places = rows.cached[:, None] + jnp.arange(size, dtype=jnp.int32)
     real = (places < rows.length[:, None] - 1) & (selected >= 0)[:, None]
     if not scored:
@@ -170,8 +179,8 @@ def prefill(
     if scored:
         following = jnp.take_along_axis(rows.tokens, places + 1, axis=1, mode="clip")
         scores = _score(model, logits.astype(jnp.float32), following, real, rows, sizes)
-    cached = _put(state.rows.cached, rows.cached + real.sum(axis=1, dtype=jnp.int32), selected)
-    return State(state.rows._replace(cached=cached), _shelved(cache)), scores
+    rows = rows._replace(cached=rows.cached + real.sum(axis=1, dtype=jnp.int32))
+    return State(_put(state.rows, to_words(rows, jnp), selected), _shelved(cache)), scores
 
 
 def decode(
@@ -183,13 +192,15 @@ def decode(
     selected: jax.Array,
     steps: Any,
     allowed: Any,
+    pauses: Any,
     guesses: jax.Array | None = None,
 ) -> tuple[State, Report]:
     """Draw a token for each selected row, again and again, until the run has `steps`.
 
-    It stops sooner if the rows have all finished, or one of them outgrows the cache. `allowed`
-    [batch, vocab / 32] has a bit for each token that may be drawn. With `guesses` [batch, n] of the
-    next tokens, padded with NO_TOKEN, one pass gives a token and another for each right guess.
+    It stops sooner if the rows have all finished, if one of them outgrows the cache, or after a
+    token of `pauses`. With `guesses` [batch, n] of the next tokens, padded with NO_TOKEN, one pass
+    gives a token and another for each right guess. `allowed` [batch, 1 + n, vocab / 32] has a bit
+    for each token that may be drawn, and `pauses` [batch, vocab / 32] is laid out alike.
     """
 
     def active(rows: Rows) -> jax.Array:
@@ -202,8 +213,9 @@ def decode(
         logits, cache = model.step(params, tokens.clip(0), real, _in_use(cache, rows, selected))
         return logits.astype(jnp.float32), _shelved(cache)
 
-    def draw(rows: Rows, report: Report, logits: jax.Array, going: jax.Array) -> Any:
-        token = _next_token(model, rows, logits, allowed)
+    def draw(rows: Rows, report: Report, logits: jax.Array, n: Any, going: jax.Array) -> Any:
+        logits = logits[:, n]
+        token = _next_token(model, rows, logits, allowed[:, n])
         new = _score(model, logits[:, None], token[:, None], going[:, None], rows, sizes)
         drawn = jax.tree.map(
             lambda run, one: jax.lax.dynamic_update_slice_in_dim(run, one, report.steps, axis=1),
@@ -220,8 +232,10 @@ def decode(
     def step(carry: Any) -> Any:
         rows, cache, report = carry
         logits, cache = forward(rows, cache, rows.tokens[:, :0])
-        rows, report, _ = draw(rows, report, logits[:, 0], active(rows))
-        return rows, cache, report
+        rows, report, token = draw(rows, report, logits, 0, active(rows))
+        word = jnp.take_along_axis(pauses, token[:, None] // 32, axis=1, mode="clip")[:, 0]
+        pausing = jnp.any(active(rows) & (word >> (token % 32).astype(jnp.uint32) & 1 == 1))
+        return rows, cache, report._replace(steps=jnp.where(pausing, steps, report.steps))
 
     def check(rows: Rows, cache: Any, report: Report, guesses: jax.Array) -> Any:
         logits, cache = forward(rows, cache, guesses)
@@ -229,7 +243,7 @@ def decode(
 
         def check_one(carry: Any) -> Any:
             n, rows, report, going = carry
-            rows, report, token = draw(rows, report, logits[:, n], going)
+            rows, report, token = draw(rows, report, logits, n, going)
             return n + 1, rows, report, going & active(rows) & (token == guesses[:, n])
 
         first = 0, rows, report, active(rows)
@@ -237,22 +251,26 @@ def decode(
         return rows, cache, report
 
     own = report._replace(drawn=_take(report.drawn, selected))
-    carry = _take(state.rows, selected), state.cache, own
+    carry = from_words(_take(state.rows, selected), sizes), state.cache, own
     if guesses is None:
         rows, cache, own = jax.lax.while_loop(can_step, step, carry)
     else:
         rows, cache, own = check(*carry, guesses)
-    rows = _slide(rows, sizes.context)
+    words = to_words(_slide(rows, sizes.context), jnp)
     report = own._replace(drawn=_put(report.drawn, own.drawn, selected))
-    return State(_put(state.rows, rows, selected), cache), report
+    return State(_put(state.rows, words, selected), cache), report
 
 
 def _next_token(model: Runner, rows: Rows, logits: jax.Array, allowed: jax.Array) -> jax.Array:
     """A row's random number depends on its seed and its count of tokens, and on nothing else."""
     sampling = jax.tree.map(lambda field: field[:, None], rows.sampling)
-    penalties = rows.presence_penalty, rows.frequency_penalty, sampling.repetition_penalty - 1
-    adjusts = jnp.any(jnp.concatenate([x.ravel() for x in (*penalties, rows.biases)]) != 0)
-    logits = jax.lax.cond(adjusts, lambda: _adjusted(rows, logits), lambda: logits)
+    each = jnp.arange(len(logits))[:, None]
+    if rows.biases.size:
+        logits = logits.at[each, rows.bias_ids].add(rows.biases)
+    penalties = rows.presence_penalty, rows.frequency_penalty, rows.sampling.repetition_penalty - 1
+    logits = jax.lax.cond(
+        jnp.any(jnp.stack(penalties) != 0), _penalised, lambda _, x: x, rows, logits
+    )
     bits = allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1
     logits = jnp.where(bits.reshape(len(bits), -1)[:, : model.vocab] == 1, logits, -jnp.inf)
 
@@ -262,8 +280,8 @@ def _next_token(model: Runner, rows: Rows, logits: jax.Array, allowed: jax.Array
     return choose(logits, jax.vmap(uniform)(rows.seed, rows.drawn), sampling, model.implementation)
 
 
-def _adjusted(rows: Rows, logits: jax.Array) -> jax.Array:
-    """With the biases, and the penalties for what is in the window."""
+def _penalised(rows: Rows, logits: jax.Array) -> jax.Array:
+    """With the penalties for what is in the window."""
     each, places = jnp.arange(len(logits))[:, None], jnp.arange(rows.tokens.shape[1])
     in_window = places < rows.length[:, None]
     in_answer = in_window & (places >= (rows.length - rows.drawn)[:, None])
@@ -272,7 +290,6 @@ def _adjusted(rows: Rows, logits: jax.Array) -> jax.Array:
         return jnp.zeros_like(logits).at[each, rows.tokens].add(among.astype(logits.dtype))
 
     repeats = count(in_answer)
-    logits = logits.at[each, rows.bias_ids].add(rows.biases)
     logits -= rows.frequency_penalty[:, None] * repeats
     logits -= rows.presence_penalty[:, None] * (repeats > 0)
     return penalise(logits, count(in_window) > 0, rows.sampling.repetition_penalty[:, None])

@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from nnjax.decoding.engine import Engine, Resident, to_bits
+from nnjax.decoding.engine import GUESSES, Engine, Guidance, Resident
 from nnjax.decoding.job import Job, Piece, Scored, check_finite
 from nnjax.decoding.programs import END_IDS, NO_TOKEN, Scores, Sizes, blank_rows
 from nnjax.errors import NnjaxError
 
 News = list[tuple[Job, Piece | Exception]]
-GUESSES = 4  # that one step checks
 _LONG_CHUNK_FROM = 256  # tokens
+_LONGEST_GUIDED_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,8 @@ class Scheduler:
         engine.admit([0], blank_rows(1, self.sizes))
         for shape in prefills:
             engine.prefill([], (), *shape)
-        for batch, count in self._decodes:
-            engine.decode([], (), batch, 1, {}, {0: [NO_TOKEN] * count} if count else {})
+        for batch, guessed in self._decodes:
+            engine.decode([0], (), batch, 1, Guidance({0: []} if guessed else {}))
         engine.wipe(0)
         engine.read()
 
@@ -123,10 +123,12 @@ class Scheduler:
         return 1 if self.policy.chunked else self.sizes.rows
 
     @property
-    def _decodes(self) -> list[tuple[int, int]]:
-        """The batch of each kind of decode step, and its guesses."""
-        checking = [(self._lone, GUESSES)] if self.speculator else []
-        return [(batch, 0) for batch in self.policy.batches] + checking
+    def _decodes(self) -> list[tuple[int, bool]]:
+        """The batch of each kind of decode step, and whether it takes guesses."""
+        guided = self.policy.chunked or any(job.guide for job in self.jobs.values())
+        checks = self.speculator or (guided and self.engine.resident.model.rewinds)
+        checking = [(self._lone, True)] if checks else []
+        return [(batch, False) for batch in self.policy.batches] + checking
 
     def _chunks(self, behind: int) -> list[int]:
         """The sizes in which so many tokens are read."""
@@ -172,24 +174,48 @@ class Scheduler:
         return [(job, Piece(reason="length"))]
 
     def _decode(self, jobs: list[Job], run: int) -> News:
-        vocab = self.engine.resident.model.vocab
-        masks = {job.row: to_bits(job.guide.allowed, vocab) for job in jobs if job.guide}
-        guesses: dict[int, list[int]] = {}
-        if masks:
-            run = 1  # the next mask depends on this token
-        elif self.speculator and len(jobs) <= self._lone:
-            guesses, run = self.speculator.guess(jobs, run)
-        self._start_run(jobs, run, masks, guesses)
+        guidance, speculator = Guidance(), self.speculator
+        if any(job.guide for job in jobs):
+            (guidance, run), speculator = self._constrain(jobs, run), None
+        elif speculator and len(jobs) <= self._lone and self._can_take_back(jobs, GUESSES):
+            guesses, run = speculator.guess(jobs, run)
+            guidance = Guidance({row: ids for row, ids in guesses.items() if ids})
+        self._start_run(jobs, run, guidance)
 
         wanted = [job.request.alternatives for job in jobs]
         fields = 3 if any(wanted) else 2 if 0 in wanted else 1
         drawn = self.engine.read(fields=fields)
-        if self.speculator:
+        if speculator:
             tokens = np.mean([np.sum(drawn.ids[job.row] != NO_TOKEN) for job in jobs])
-            self.speculator.settle(float(tokens), guessed=bool(guesses))
-        return [(job, self._take(job, drawn)) for job in jobs]
+            speculator.settle(float(tokens), guessed=bool(guidance.guesses))
+        return [(job, self._take(job, drawn, guidance)) for job in jobs]
 
-    def _start_run(self, jobs: list[Job], run: int, masks: Any, guesses: Any) -> None:
+    def _constrain(self, jobs: list[Job], run: int) -> tuple[Guidance, int]:
+        """A mask depends on the token before it, and two things spare the host a visit for each.
+
+        Tokens that a constraint forces are guesses that cannot be wrong. And a mask that has
+        stopped changing, as in a JSON string, is used for a whole run, and checked afterwards.
+        """
+        guides = {job.row: job.guide for job in jobs if job.guide}
+        steady = min(guide.steady for guide in guides.values())
+        run = min(run, 4 * steady, _LONGEST_GUIDED_RUN)
+        guidance = Guidance()
+        if run > 1 and self._can_take_back(jobs, run):
+            for row, guide in guides.items():
+                guidance.masks[row], guidance.pauses[row] = guide.allowed[None], guide.pauses
+            return guidance, run
+        may_guess = len(jobs) <= self._lone and self._can_take_back(jobs, GUESSES)
+        for row, guide in guides.items():
+            forced, guidance.masks[row] = guide.forced(GUESSES if may_guess else 0)
+            if forced:
+                guidance.guesses[row] = forced
+        return guidance, 1
+
+    def _can_take_back(self, jobs: list[Job], tokens: int) -> bool:
+        fits = all(len(job.window) + tokens <= self.sizes.capacity for job in jobs)
+        return fits and self.engine.resident.model.rewinds
+
+    def _start_run(self, jobs: list[Job], run: int, guidance: Guidance) -> None:
         """Queue all the work for a run, slides included, without waiting for any of it.
 
         The host forecasts the windows as if no end token came. If one does, the device skips what
@@ -197,28 +223,37 @@ class Scheduler:
         """
         rows, capacity = [job.row for job in jobs], self.sizes.capacity
         held = self._unfinished.difference(rows)
-        batch = next(size for size in self.policy.batches if size >= len(jobs))
+        fitting = (size for size in self.policy.batches if size >= len(jobs))
+        batch = self._lone if guidance.guesses else next(fitting)
+
+        def queue(behind: int) -> None:
+            for size in self._chunks(behind):
+                self.engine.prefill(rows, held, batch, size, False)
+            self.engine.decode(rows, held, batch, run, guidance)
+
+        queue(max(job.behind for job in jobs))
+        fits = all(len(job.window) + run <= capacity for job in jobs)
+        if fits or guidance.guesses or self.policy.chunked:
+            return
         lengths = np.array([len(job.window) for job in jobs])
         strides = np.array([job.request.stride for job in jobs])
         left = np.array([min(job.request.max_tokens - job.drawn, run) for job in jobs])
-        behind = max(job.behind for job in jobs)
         while True:
-            for size in self._chunks(behind):
-                self.engine.prefill(rows, held, batch, size, False)
-            self.engine.decode(rows, held, self._lone if guesses else batch, run, masks, guesses)
             steps = capacity + 1 - lengths[left > 0].max()
             lengths, left = lengths + steps, left - steps
-            over = (left > 0) & (lengths > self.sizes.context)
-            if guesses or self.policy.chunked or not over.any():
+            if not (over := (left > 0) & (lengths > self.sizes.context)).any():
                 return
             lengths -= strides * over
-            behind = lengths[over].max() - 1
+            queue(lengths[over].max() - 1)
 
-    def _take(self, job: Job, drawn: Scores) -> Piece | Exception:
+    def _take(self, job: Job, drawn: Scores, guidance: Guidance) -> Piece | Exception:
         real = drawn.ids[job.row] != NO_TOKEN
         ids, alternatives = drawn.ids[job.row, real].tolist(), job.request.alternatives
         scores = [] if alternatives is None else _scored(drawn, job.row, real, alternatives)
         try:
+            check_finite(ids)
+            if job.guide and job.row in guidance.pauses:
+                ids = ids[: job.guide.under_one_mask(ids)]
             job.follow(ids, self.sizes.context)
             piece = job.take(ids, scores)
         except NnjaxError as error:
@@ -230,6 +265,8 @@ class Scheduler:
             self._unfinished.discard(job.row)
         if piece.reason:
             self.release(job)
+        elif len(ids) < real.sum():  # the others were drawn under a mask that no longer held
+            self._upload({job.row: job})
         return piece
 
     def _upload(self, jobs: Mapping[int, Job]) -> None:

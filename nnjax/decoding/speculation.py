@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnjax.decoding.engine import Resident
+from nnjax.decoding.engine import GUESSES, Resident
 from nnjax.decoding.job import Job, Piece
-from nnjax.decoding.programs import NO_TOKEN, Sizes
-from nnjax.decoding.scheduler import GUESSES, Policy, Scheduler
+from nnjax.decoding.programs import Sizes
+from nnjax.decoding.scheduler import Policy, Scheduler
 
 LOOKUP = "lookup"
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8  # tokens
@@ -29,22 +29,17 @@ class Lookup:
     It keeps an account of the steps that guessing has saved, and guesses only while not in debt.
     """
 
-    def __init__(self, sizes: Sizes) -> None:
-        self._capacity, self._credit = sizes.capacity, _FIRST_CREDIT
+    def __init__(self) -> None:
+        self._credit = _FIRST_CREDIT
 
     def admit(self, job: Job) -> None:
         self._credit = _FIRST_CREDIT
 
     def guess(self, jobs: Sequence[Job], run: int) -> tuple[dict[int, list[int]], int]:
         """Guesses by row, and if there are none, how many tokens to draw before asking again."""
-        if self._credit < 0 or any(len(job.window) + GUESSES > self._capacity for job in jobs):
+        if self._credit < 0:
             return {}, min(run, max(int(-self._credit / _ALLOWANCE) + 1, _LOOK_AGAIN_AFTER))
-        padded = {
-            row: ids + [NO_TOKEN] * (GUESSES - len(ids))
-            for row, ids in self._propose(jobs).items()
-            if ids
-        }
-        return padded, min(run, _LOOK_AGAIN_AFTER)
+        return self._propose(jobs), min(run, _LOOK_AGAIN_AFTER)
 
     def settle(self, tokens: float, *, guessed: bool) -> None:
         """Account for a run that drew so many tokens a row."""
@@ -61,7 +56,7 @@ class Draft(Lookup):
     def __init__(self, draft: Resident, target: Resident, sizes: Sizes, policy: Policy) -> None:
         context = min(sizes.context, draft.model.context)
         own = replace(sizes, capacity=min(sizes.capacity, context), context=context, alternatives=0)
-        super().__init__(own)
+        super().__init__()
         # After guesses that were all right, it has one token to catch up on.
         chunks = tuple(sorted({1, *(min(size, own.capacity) for size in policy.chunks)}))
         batch = 1 if policy.chunked else sizes.rows
@@ -75,6 +70,8 @@ class Draft(Lookup):
         del self._scheduler.kept[job.row][job.cached :]
 
     def _propose(self, jobs: Sequence[Job]) -> dict[int, list[int]]:
+        if any(len(job.window) + GUESSES > self._scheduler.sizes.capacity for job in jobs):
+            return {}
         drafts = {}
         for job in jobs:
             rules = replace(job.request, alternatives=None, scores_prompt=False)
@@ -96,7 +93,7 @@ def speculator_for(
 ) -> Lookup | None:
     if isinstance(draft, Resident):
         return Draft(draft, target, sizes, policy)
-    return Lookup(sizes) if draft else None
+    return Lookup() if draft else None
 
 
 def continuation(window: list[int]) -> list[int]:

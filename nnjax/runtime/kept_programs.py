@@ -24,7 +24,8 @@ from nnjax._cores import processor_features
 class KeptProgram:
     """`function` under `jax.jit` with `options`, whose first `static` arguments are static.
 
-    With a `folder`, what is compiled for `device` is kept there.
+    With a `folder`, what is compiled for `device` is kept there. The static arguments must then
+    decide the shapes of all others that are not single arrays.
     """
 
     def __init__(
@@ -38,11 +39,10 @@ class KeptProgram:
     def __call__(self, *arguments: Any) -> Any:
         if self._folder is None:
             return self._jitted(*arguments)
-        if (key := self._key(arguments)) not in self._loaded:
-            self.prepare(*arguments)()
-        return self._loaded[key](*arguments[self._static :])
+        compiled = self._loaded.get(self._key(arguments)) or self.prepare(*arguments)()
+        return compiled(*arguments[self._static :])
 
-    def prepare(self, *arguments: Any) -> Callable[[], object]:
+    def prepare(self, *arguments: Any) -> Callable[[], Any]:
         """Trace now if it must be, and return the rest of the work, which another thread may do."""
         if self._folder is None:
             return self._jitted.lower(*arguments).compile
@@ -60,8 +60,8 @@ class KeptProgram:
         return lambda: self._loaded.setdefault(key, load(*stored))
 
     def _key(self, arguments: tuple[Any, ...]) -> Any:
-        leaves, structure = jax.tree.flatten(arguments[self._static :])
-        return arguments[: self._static], structure, *((x.shape, x.dtype) for x in leaves)
+        shapes = (getattr(each, "shape", None) for each in arguments[self._static :])
+        return *arguments[: self._static], *shapes
 
 
 def _read(path: Path) -> Any:

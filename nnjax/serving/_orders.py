@@ -50,7 +50,7 @@ class Planner:
         self._context, self._most_tokens, self._most_choices = context, most_tokens, most_choices
         self._sampling = published_sampling(self._tokenizer, Sampling())
         with suppress(NnjaxError):  # it takes a second, which no request should wait for
-            self._vocabulary.grammar(regex=".*")
+            Grammar(self._vocabulary, "start: /.*/", "").guide(())
 
     def completion(self, body: CompletionRequest) -> list[Ticket]:
         if body.best_of not in (None, body.n):

@@ -97,6 +97,6 @@ def test_guesses_and_a_constraint_are_timed_beside_plain_decoding(measure, tmp_p
     monkeypatch.setattr(_guided, "_TOKENS", 9)
     _generate.make_up(tmp_path / "model")
     rows = list(measure("speculation constraint").values())
-    assert [row.status for row in rows] == ["ok"] * 6
+    assert [row.status for row in rows] == ["ok"] * 10
     for base, row in zip(rows[::2], rows[1::2], strict=True):
         assert row.note == f"{row.value / base.value:.2f} times the rate of {base.subject}"

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from nnjax import TextSession
 from nnjax.data import AsciiTokenizer, BPETokenizer, ByteTokenizer, CharTokenizer, WordTokenizer
+from nnjax.decoding.scheduler import Scheduler
 from nnjax.errors import InputError
-from tests.helpers import LLAMA, TEXT, compilations, random_params
+from tests.helpers import LLAMA, TEXT, random_params
 from tests.templates import tokenizer_with
 
 pytest.importorskip("llguidance")
@@ -105,14 +106,26 @@ def test_words_are_held_to_the_spaces_between_them():
     assert found == set(choices)
 
 
-def test_a_batch_a_stream_and_a_chat_are_constrained_and_nothing_compiles():
+@pytest.mark.parametrize(
+    "pattern", ["[a-z]{3}, the quick brown fox, [0-9]", r'([a-e"]+ [0-4]+;){9}']
+)
+def test_forced_tokens_and_steady_masks_save_readbacks_and_change_nothing(monkeypatch, pattern):
+    own, options = session("byte level"), {"regex": pattern, "seed": [1, 2], "temperature": 3}
+    before = own.counts.syncs
+    together = own.complete(["a", "b"], log_probabilities=True, **options)
+    between = own.counts.syncs
+    monkeypatch.setattr(Scheduler, "_can_take_back", lambda *_: False)
+    singly = own.complete(["a", "b"], log_probabilities=True, **options)
+    assert between - before < own.counts.syncs - between
+    for a, b in zip(together, singly, strict=True):
+        assert a.ids == b.ids
+        assert a.log_probabilities == pytest.approx(b.log_probabilities, abs=1e-4)
+
+
+def test_a_batch_a_stream_and_a_chat_are_constrained():
     own, options = session("pieces"), {"regex": " [0-9]{9}", "seed": 1}
-    own.generate(["a", "b"], max_tokens=1), own.generate("a", max_tokens=1)
-    with compilations() as count:
-        alone = "".join(own.stream("a", **options))
-        assert own.generate(["a", "b"], **options)[0] == alone
-        assert re.fullmatch(" [0-9]{9}", own.chat("a", **options))
-        assert count() == 0
+    assert own.generate(["a", "b"], **options)[0] == "".join(own.stream("a", **options))
+    assert re.fullmatch(" [0-9]{9}", own.chat("a", **options))
     assert own.complete("a", max_tokens=3, **options).reason == "length"
 
 

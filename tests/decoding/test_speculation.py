@@ -34,7 +34,9 @@ def session(draft=None):
 def checks(monkeypatch):
     """For each pass that checked guesses, those guesses."""
     seen, decode = [], Engine.decode
-    monkeypatch.setattr(Engine, "decode", lambda *x: seen.extend(x[-1].values()) or decode(*x))
+    monkeypatch.setattr(
+        Engine, "decode", lambda *x: seen.extend(x[-1].guesses.values()) or decode(*x)
+    )
     return seen
 
 

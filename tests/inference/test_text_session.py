@@ -180,9 +180,7 @@ def test_a_second_call_moves_only_its_prompt_and_its_ids(backend, budget):
     assert [event.detail for event in seen.of("upload")] == ["int32[1, 732]"]  # a row and its rules
     assert [event.detail for event in seen.of("readback")] == ["int32[1, 64]"] * 2
     in_place = {program.name: runs.reused for program, runs in seen.programs.items()}
-    assert in_place.keys() == {"jit(admit)", "jit(prefill)", "jit(decode)"}
-    state = len(jax.tree.leaves(session._generator._kept.engine.state))
-    assert in_place["jit(decode)"] >= 2 * (state - 2)  # each run; two arrays have no elements
+    assert in_place == {"jit(admit)": 1, "jit(prefill)": 3, "jit(decode)": 2 * 3}  # rows and cache
 
 
 def test_other_prompts_and_rules_compile_nothing(backend):

@@ -11,6 +11,7 @@ import nnjax
 from nnjax.data import CharTokenizer
 from nnjax.decoding import Sampling
 from nnjax.decoding.engine import Engine
+from nnjax.decoding.programs import from_words
 from nnjax.decoding.scheduler import Scheduler
 from nnjax.errors import NonFiniteError
 from tests import oracles
@@ -119,9 +120,9 @@ def prefilled(monkeypatch):
 
     def noting(engine, rows, *others):
         with jax.transfer_guard("allow"):
-            before = engine.state.rows.cached.tolist()
+            before = from_words(np.array(engine.state.rows), engine.sizes).cached
             real(engine, rows, *others)
-            after = jax.device_get(engine.state.rows)
+            after = from_words(np.array(engine.state.rows), engine.sizes)
             ids.extend(
                 x for n in rows for x in after.tokens[n, before[n] : after.cached[n]].tolist()
             )
