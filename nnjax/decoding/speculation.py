@@ -15,7 +15,7 @@ from nnjax.decoding.scheduler import Policy, Scheduler
 
 LOOKUP = "lookup"
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8  # tokens
-_LOOK_AGAIN_AFTER = 3  # tokens, when there was nothing to guess
+_SHORTEST_WAIT, _LONGEST_WAIT = 2, 16  # tokens between two looks, since each stops the device
 # Costs are in plain decode steps. They are fixed, so that a seed repeats the same work.
 _CHECK_COST = 1 + 0.2 * GUESSES
 _PREFILL_COST = 0.15  # a token
@@ -30,21 +30,24 @@ class Lookup:
     """
 
     def __init__(self) -> None:
-        self._credit = _FIRST_CREDIT
+        self._credit, self._wait = _FIRST_CREDIT, _SHORTEST_WAIT
 
     def admit(self, job: Job) -> None:
-        self._credit = _FIRST_CREDIT
+        self._credit, self._wait = _FIRST_CREDIT, _SHORTEST_WAIT
 
     def guess(self, jobs: Sequence[Job], run: int) -> tuple[dict[int, list[int]], int]:
         """Guesses by row, and if there are none, how many tokens to draw before asking again."""
         if self._credit < 0:
-            return {}, min(run, max(int(-self._credit / _ALLOWANCE) + 1, _LOOK_AGAIN_AFTER))
-        return self._propose(jobs), min(run, _LOOK_AGAIN_AFTER)
+            return {}, min(run, max(int(-self._credit / _ALLOWANCE) + 1, self._wait))
+        return self._propose(jobs), min(run, self._wait)
 
     def settle(self, tokens: float, *, guessed: bool) -> None:
         """Account for a run that drew so many tokens a row."""
         earned = tokens - _CHECK_COST if guessed else tokens * _ALLOWANCE
         self._credit = min(self._credit + earned, _MOST_CREDIT)
+        self._wait = (
+            _SHORTEST_WAIT if guessed and earned > 0 else min(2 * self._wait, _LONGEST_WAIT)
+        )
 
     def _propose(self, jobs: Sequence[Job]) -> dict[int, list[int]]:
         return {job.row: continuation(job.window) for job in jobs}
