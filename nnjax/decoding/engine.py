@@ -1,6 +1,6 @@
 """The host's handle on the device's rows: it compiles the programs, starts them, and reads back."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,9 +84,9 @@ class Engine:
         self.state: State
         self.state, self._no_report = self._run.start(self._model, sizes, self._params)
         if smaller:
-            self.state = jax.jit(
-                programs.take_over, donate_argnums=(0,) * resident.backend.donates
-            )(self.state, smaller.state.cache)
+            donated = (0,) * resident.backend.donates
+            take_over = jax.jit(programs.take_over, donate_argnums=donated)
+            self.state = take_over(self.state, smaller.state.cache)
         self._report: Report = self._no_report
 
     def compile(
@@ -176,17 +176,13 @@ class Engine:
                 bits[selected.index(row)] = to_bits(ids, self._model.vocab)
             return bits
 
-        order = (
-            self._constant(selected),
-            self._constant(steps),
-            self._upload(allowed())
-            if guidance.masks
-            else self._kept(("all", batch, tokens), allowed),
-            self._kept(
-                ("pauses", selected if guidance.pauses else batch, *guidance.pauses), pauses
-            ),
-            guesses,
-        )
+        if guidance.masks:
+            masks = self._upload(allowed())
+        else:
+            masks = self._kept(("any id", batch, tokens), allowed)
+        pausing = tuple(row in guidance.pauses for row in selected)  # a vocabulary has one set
+        stops = self._kept(("pauses", pausing), pauses)
+        order = self._constant(selected), self._constant(steps), masks, stops, guesses
         return self._model, self.sizes, self._params, self.state, self._report, *order
 
     def _select(self, rows: Sequence[int], held: Collection[int], batch: int) -> tuple[int, ...]:
@@ -198,7 +194,7 @@ class Engine:
     def _constant(self, value: int | tuple[int, ...]) -> jax.Array:
         return self._kept(value, lambda: np.array(value, np.int32))
 
-    def _kept(self, name: Any, make: Any) -> jax.Array:
+    def _kept(self, name: Any, make: Callable[[], np.ndarray]) -> jax.Array:
         """A small array that is uploaded when it is first needed, and not for every step."""
         array = self._constants.pop(name, None)
         self._constants[name] = self._upload(make()) if array is None else array

@@ -1,6 +1,7 @@
 """Text from a language model whose weights and cache stay on a backend."""
 
 import math
+import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -125,7 +126,8 @@ class TextSession:
             entry = entry_on_disk(opened, packer) if keep_packed else None
             params = upload(opened, self.backend, self.counts, packer, entry)
             # Programs are kept only where that is known to work; see `Backend.donates`.
-            programs = entry if packer.panel and jax.__version_info__ >= (0, 10) else None
+            keeps_programs = packer.panel and jax.__version_info__ >= (0, 10)
+            programs = entry if keeps_programs and entry and os.path.isdir(entry) else None
             runner = replace(runner_for(packer.model), cache_dtype=_CACHE_DTYPES[cache])
             vocab = check_vocab(opened.tokenizer.vocab_size, runner)
             return Resident(runner, params, vocab, self.backend, self.counts, programs), packer
@@ -169,7 +171,8 @@ class TextSession:
 
     def beam_search(self, prompt: Prompt, **options: Any) -> list[tuple[str, float]]:
         """Continuations and their scores, best first. See `decoding.beam_search`."""
-        ids, _ = self._encode(prompt, options.get("max_tokens", 50))
+        check_int("max_tokens", options.setdefault("max_tokens", 50))
+        ids, _ = self._encode(prompt, options["max_tokens"])
         options.setdefault("end_ids", self._ends(prompt))
         options.setdefault("vocab", self.tokenizer.vocab_size)
         found = self._decode(decoding.beam_search, ids, **options)
