@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["nnjax.testing"]
@@ -41,6 +42,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_programs() -> None:
+    """A compiled program takes hundreds of memory maps, and Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        gc.unfreeze()
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_runtest_logstart() -> None:

@@ -27,7 +27,7 @@ def obstacle(
 ) -> str | None:
     """Why XLA should take this call. The library is built only when nothing else is in the way."""
     lengths = q.shape[1], k.shape[1]
-    if any(map(jax.export.is_symbolic_dim, (len(q), *lengths))) or min(lengths) < _SHORTEST:
+    if any(map(jax.export.is_symbolic_dim, q.shape[:1] + lengths)) or min(lengths) < _SHORTEST:
         return "it is short"
     if jax.__version_info__ < (0, 10) or jax.sharding.get_abstract_mesh().manual_axes:
         return "it needs jax 0.10, and no shard_map"

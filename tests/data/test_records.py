@@ -110,7 +110,7 @@ def test_an_array_is_read_through_a_small_window(tmp_path, monkeypatch, rows, in
         ("a.csv", "text,Text\na,b\n", "two columns named 'text'"),
         ("a.csv", "a,b\nc,d\n", "no row names columns.*--as-text"),
         ("a.txt", "id;name;age\n" + "1;Ada;36\n" * 30, "is a table"),
-        ("a.gz", gzip.compress(TEXT.encode())[:-20], "damaged gzip"),
+        ("a.gz", gzip.compress(TEXT.encode(), mtime=0)[:-20], "damaged gzip"),
     ],
     ids=lambda value: value[:20],
 )

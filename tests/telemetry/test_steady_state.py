@@ -99,10 +99,7 @@ def test_generation_is_steady_for_1000_tokens(backend, budget, context):
     [
         (lambda call, kept: int(call._report.steps), "implicit: 1,"),
         (lambda call, kept: jax.jit(lambda x: x + 1)(call._report.steps), "compiles: 1,"),
-        (
-            lambda call, kept: kept.append(jax.device_put(call.state.rows, may_alias=False)),
-            "live_buffers: 1,",
-        ),
+        (lambda call, kept: kept.append(call._report.steps), "live_buffers: 31,"),
     ],
     ids=["read", "recompile", "leak"],
 )

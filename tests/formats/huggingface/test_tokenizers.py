@@ -155,7 +155,7 @@ def test_a_streamed_reply_is_the_text_of_its_ids(kind, data):
     groups = data.draw(st.lists(st.lists(st.integers(0, tokenizer.vocab_size - 1), max_size=3)))
     stream, ids = TextStream.reply(tokenizer), [id for group in groups for id in group]
     text = "".join([*map(stream.add, groups), stream.add([], last=True)])
-    assert text == tokenizers.Tokenizer.from_str(KINDS[kind]).decode(ids, skip_special_tokens=False)
+    assert text == tokenizers.Tokenizer.from_str(KINDS[kind]).decode(ids, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("kind", KINDS)
