@@ -113,9 +113,13 @@ def test_auto_lowers_to_it_under_vmap_of_grad(library, options, mask_type, windo
     [
         (X, {"score_fn": ops.SoftCap(3)}, "score_fn SoftCap does more than add a bias"),
         (X, {"score_fn": lambda s, *_: s + s}, "does more than add a bias"),
-        (X.update(dtype=jnp.float32), {}, "bfloat16 or float16, not float32"),
-        (X.update(shape=(2, 63, 4, 12)), {}, "multiple of 8, but got 12"),
-        (X.update(shape=(1, 40_000, 1, 8)), {"window": 3}, "a bias of 1,600,000,000 entries"),
+        (jax.ShapeDtypeStruct(X.shape, jnp.float32), {}, "bfloat16 or float16, not float32"),
+        (jax.ShapeDtypeStruct((2, 63, 4, 12), X.dtype), {}, "multiple of 8, but got 12"),
+        (
+            jax.ShapeDtypeStruct((1, 40_000, 1, 8), X.dtype),
+            {"window": 3},
+            "a bias of 1,600,000,000 entries",
+        ),
     ],
 )
 def test_what_it_cannot_take_is_named_and_left_to_xla(library, x, options, reason):
