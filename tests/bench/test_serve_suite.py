@@ -19,7 +19,8 @@ def test_a_real_server_answers_every_valid_request_and_compiles_nothing(tmp_path
     found = _serve.run(plan, select_backend("cpu"), _serve.CASES)
     rows = {row.subject: row for case in found for row in case}
     assert 0 < rows["8 clients"].error < 1e-3
-    assert rows["1 client"].counters["readbacks"] >= 64 > rows["1 client"].counters["compiles"] == 0
+    counters = rows["1 client"].counters
+    assert (counters["readbacks"], counters["compiles"]) == (2, 0)  # the first token, then a run
     assert {row.status for row in rows.values()} == {"ok"}
     assert all(part in rows["32 clients"].note for part in ("answered", "refused", "left early"))
     ratio = rows["8 clients"].value / rows["1 client"].value
