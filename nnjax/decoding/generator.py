@@ -104,9 +104,9 @@ class Generator:
         if self._token_bytes is None:
             tokens = min(wanted, prompt + _SMALLEST_CACHE)
         else:
-            size = self._token_bytes * len(jobs)
-            usual = min(_USUAL_CACHE, _USUAL_BYTES // size // 2)
-            tokens = max(min(wanted, _MOST_RESERVED_BYTES // size // 2), prompt + 1, usual)
+            size = 2 * self._token_bytes * len(jobs)  # rounding up may double it
+            usual = min(_USUAL_CACHE, _USUAL_BYTES // size)
+            tokens = max(min(wanted, _MOST_RESERVED_BYTES // size), prompt + 1, usual)
         return min(power_of_two(tokens, _SMALLEST_CACHE), self.resident.model.context)
 
     @cached_property

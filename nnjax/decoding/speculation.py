@@ -45,9 +45,8 @@ class Lookup:
         """Account for a run that drew so many tokens a row."""
         earned = tokens - _CHECK_COST if guessed else tokens * _ALLOWANCE
         self._credit = min(self._credit + earned, _MOST_CREDIT)
-        self._wait = (
-            _SHORTEST_WAIT if guessed and earned > 0 else min(2 * self._wait, _LONGEST_WAIT)
-        )
+        paid = guessed and earned > 0
+        self._wait = _SHORTEST_WAIT if paid else min(2 * self._wait, _LONGEST_WAIT)
 
     def _propose(self, jobs: Sequence[Job]) -> dict[int, list[int]]:
         return {job.row: continuation(job.window) for job in jobs}

@@ -62,6 +62,7 @@ class Packer:
         self.weights, self._described, self._run = options.weights, model, run
         self.panel: int | None = None
         self._outliers: np.ndarray | None = None
+        # A 16-bit file gives a quarter of the true size, and a weight takes up to four bytes.
         self._empty: Any = _Arena(size * 16).empty if backend.name == "cpu" else np.empty
         self.threads = 0
         if options.implementation != "xla":
@@ -126,9 +127,8 @@ class Packer:
         if self._outliers is not None and weight_format != "f32":
             weight_format = "bf16" if name.endswith("qkv/kernel") else weight_format
             repeated = self._outliers if name in ("tokens/embedding", "head/kernel") else None
-        matrix = (
-            weight.T if is_table else weight
-        )  # a table is packed as a head, which it may also be
+        # A table is packed as a head, which it may also be.
+        matrix = weight.T if is_table else weight
         result = pack(
             matrix, weight_format, self.panel, repeated=repeated, empty=empty or self._empty
         )
