@@ -1,6 +1,7 @@
 """`nnjax chat`."""
 
 import importlib
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +12,7 @@ import typer
 from typer import Option
 
 from nnjax._checks import check_choice, check_int
+from nnjax._signals import deferred_signals
 from nnjax.cli._output import note, open_browser, show
 from nnjax.cli._parts import ImportOption
 from nnjax.cli._runtime import BackendOption, ModelOption, keep_compiled_programs, start_backend
@@ -161,15 +163,16 @@ def _answer(session: "TextSession", prompt: Turns | str, options: dict[str, Any]
     result = stream.result
     if result.forgotten:
         note("(The oldest messages no longer fit in the model's context.)")
-    try:
+    with deferred_signals(signal.SIGINT) as interrupted, suppress(KeyboardInterrupt):
         for piece in stream:
             is_first = chats and not result.text.removesuffix(piece).strip()
             show(piece.lstrip() if is_first else piece, end="")
-    except KeyboardInterrupt:
-        show("")
+            if interrupted:
+                break
+    show("")
+    if interrupted:
         note("(Stopped.)")
         return result
-    show("")
     if chats and result.reason == "length":
         full = len(result.ids) < options["max_tokens"]
         note("(Cut short: the context is full.)" if full else "(Cut short by --max-tokens.)")

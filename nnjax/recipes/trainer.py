@@ -1,6 +1,7 @@
 """The whole of `nnjax train`: text in; a checkpoint, a held-out loss and a sample out."""
 
 import math
+import signal
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 
 from nnjax import formats, runtime
+from nnjax._signals import deferred_signals
 from nnjax._tree import Params, Tree
 from nnjax.data.chat import PLAIN_STOP, has_template, reply_ends
 from nnjax.decoding import generate
@@ -24,7 +26,6 @@ from nnjax.recipes import sizing
 from nnjax.recipes._divergence import DivergedError, Divergence
 from nnjax.recipes._plan import Plan, decoder_of, make_plan
 from nnjax.recipes._plot import drawable
-from nnjax.recipes._signals import deferred_signals
 from nnjax.recipes.checkpoints import Checkpoints, holding_the_folder
 from nnjax.recipes.job import Report, TrainingJob, Watcher
 from nnjax.runtime import Backend
@@ -112,7 +113,10 @@ class _Trainer:
             scored.result()  # two threads must not run programs that span the devices at once
             if job.source and not job.resumes:
                 self._score_the_source(params)
-            with deferred_signals() as signals, self._saying_what_is_kept():
+            with (
+                deferred_signals(signal.SIGINT, signal.SIGTERM) as signals,
+                self._saying_what_is_kept(),
+            ):
                 run = fit(
                     self.plan.loss(precision),
                     params,

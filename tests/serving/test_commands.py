@@ -214,7 +214,7 @@ def test_ctrl_c_stops_an_answer_and_not_the_chat(parrot):
     command = "-m", "nnjax", "chat", "--model", parrot, "--max-tokens", 10**9, "--mode=continue"
     with start_python(*command, stdin=subprocess.PIPE) as chat:
         try:
-            for _ in range(2):
+            for _ in range(100):  # some signals land inside a call to JAX
                 print("hello", file=chat.stdin, flush=True)
                 assert chat.stdout.read(3) == "<b>"
                 chat.send_signal(signal.SIGINT)

@@ -1,4 +1,7 @@
-"""Holding Ctrl-C and SIGTERM back until a run has been saved."""
+"""Holding signals back until work can stop cleanly.
+
+JAX turns a KeyboardInterrupt that lands inside one of its calls into some other error.
+"""
 
 import signal
 import threading
@@ -7,13 +10,13 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Note the first SIGINT or SIGTERM in the yielded list. A second acts as it would have."""
+def deferred_signals(*numbers: int) -> Iterator[list[int]]:
+    """Note the first of these signals in the yielded list. A second acts as it would have."""
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield received
         return
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.getsignal(number) for number in numbers}
 
     def put_back() -> None:
         for number, handler in previous.items():
