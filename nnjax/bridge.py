@@ -49,7 +49,7 @@ def step(
     """`network.step`, computed on a backend. The parameters and momentum go there and back."""
     check_training(network.activations[-1], network.loss, learning_rate, momentum)
     batch = _batches(network, x, y, None, 0)(0)
-    with runtime.batch(backend, counts=counts) as boundary:
+    with runtime.batch(backend, counts=counts) as boundary, boundary.backend.as_target():
         arguments = network.params, network.velocity, batch, float(learning_rate), float(momentum)
         result = boundary.fetch(_step(_loss_fn(network), *boundary.put(arguments)))
     loss, params, velocity = result.value

@@ -173,6 +173,7 @@ def next_token_loss(
         extra = jnp.sum(jnp.stack(terms))
         return loss + extra, metrics | {"cross_entropy": loss, "auxiliary": extra}
 
+    vars(loss_fn)["model"] = model  # for `fit` to ask how its leaves split
     return loss_fn
 
 

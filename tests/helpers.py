@@ -1,5 +1,5 @@
 import contextlib
-import importlib
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -179,4 +179,8 @@ needs_kernels = pytest.mark.skipif(
 )
 needs_triton = pytest.mark.skipif(
     not (0, 10) <= jax.__version_info__ < (0, 12, 2), reason="Triton needs jax 0.10 to 0.12.1"
+)
+needs_plugin = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11) or not importlib.util.find_spec("jax_cuda13_plugin"),
+    reason="Needs jax 0.11 or newer, and the plan extra",
 )

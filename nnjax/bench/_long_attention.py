@@ -11,7 +11,7 @@ from nnjax import ops, reference
 from nnjax.bench._harness import Contestant, Pace, contest
 from nnjax.bench._peers import attempt
 from nnjax.bench.row_format import Row
-from nnjax.training.memory import planned_bytes
+from nnjax.runtime.memory import planned_bytes
 
 TOKENS, _HEADS, _DIM = 16_384, 8, 64
 _WINDOW, _SINKS = 512, 4

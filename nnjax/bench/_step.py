@@ -20,6 +20,7 @@ from nnjax.losses import next_token_loss
 from nnjax.recipes import sizing
 from nnjax.recipes.recipe import PRESETS, Recipe
 from nnjax.runtime import Backend
+from nnjax.runtime.placement import Placement
 from nnjax.training import init_state, make_step
 
 RECIPE = PRESETS["nanogpt-cpu"]
@@ -90,7 +91,7 @@ def our_step(
 ) -> Contestant:
     """The step that `nnjax train` runs, from drawing the batch to reading the loss."""
     model, optimizer = recipe.model(vocab), recipe.make_optimizer()
-    devices = sizing.choose_devices(recipe, sizing.estimate(recipe, model), backend)
+    devices = sizing.choose_devices(recipe, sizing.estimate(recipe, model), backend, Placement())
     backend = runtime.select_backend(backend, devices)
     step = make_step(
         next_token_loss(replace(model, precision=precision, implementation=kernels)),

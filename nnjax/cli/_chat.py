@@ -15,7 +15,7 @@ from nnjax._checks import check_choice, check_int
 from nnjax._signals import deferred_signals
 from nnjax.cli._output import note, open_browser, show
 from nnjax.cli._parts import ImportOption
-from nnjax.cli._runtime import BackendOption, ModelOption, keep_compiled_programs, start_backend
+from nnjax.cli._runtime import BackendOption, ModelOption
 from nnjax.cli._serve import names_for, run_server
 from nnjax.cli._session import (
     CacheOption,
@@ -24,6 +24,7 @@ from nnjax.cli._session import (
     GrammarOption,
     MinPOption,
     PenaltyOption,
+    PlacementOption,
     RegexOption,
     SchemaOption,
     SessionFlags,
@@ -41,7 +42,18 @@ if TYPE_CHECKING:
     from nnjax.inference import Completion, TextSession
 
 Turns = list[dict[str, str]]
-_ALSO_FOR_WEB = ("model", "web", "port", "weights", "cache", "draft", "tiles", "imports", "backend")
+_ALSO_FOR_WEB = (
+    "model",
+    "web",
+    "port",
+    "weights",
+    "cache",
+    "draft",
+    "placement",
+    "tiles",
+    "imports",
+    "backend",
+)
 
 
 def chat(
@@ -67,9 +79,10 @@ def chat(
     regex: RegexOption = None,
     choice: ChoiceOption = None,
     grammar: GrammarOption = None,
-    weights: WeightsOption = "f32",
-    cache: CacheOption = "f32",
+    weights: WeightsOption = "auto",
+    cache: CacheOption = "auto",
     draft: DraftOption = None,
+    placement: PlacementOption = None,
     tiles: TilesOption = None,
     imports: ImportOption = None,
     backend: BackendOption = "auto",
@@ -78,7 +91,7 @@ def chat(
 
     Sampling starts from the model's published settings, or else a temperature of 0.8.
     """
-    flags = SessionFlags(weights, tiles, imports, cache, draft)
+    flags = SessionFlags(weights, tiles, imports, cache, draft, placement)
     if web:
         from nnjax.serving.settings import Settings
 
@@ -100,8 +113,7 @@ def chat(
     given |= constraint_flags(schema, regex, choice, grammar)
     check_int("max_tokens", max_tokens)
     check_choice("--mode", mode, ("auto", "chat", "continue"))
-    where = start_backend(backend, host_devices=1)
-    keep_compiled_programs()
+    where = flags.start_backend(backend)
     session = flags.open(TextSession, model, where)
     options = asdict(published_sampling(session.tokenizer, Sampling(CHAT_TEMPERATURE))) | given
     options |= {

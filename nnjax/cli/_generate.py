@@ -12,8 +12,6 @@ from nnjax.cli._runtime import (
     BackendOption,
     JsonOption,
     ModelOption,
-    keep_compiled_programs,
-    start_backend,
 )
 from nnjax.cli._session import (
     CacheOption,
@@ -22,6 +20,7 @@ from nnjax.cli._session import (
     GrammarOption,
     MinPOption,
     PenaltyOption,
+    PlacementOption,
     RegexOption,
     SchemaOption,
     SessionFlags,
@@ -61,9 +60,10 @@ def generate(
     regex: RegexOption = None,
     choice: ChoiceOption = None,
     grammar: GrammarOption = None,
-    weights: WeightsOption = "f32",
-    cache: CacheOption = "f32",
+    weights: WeightsOption = "auto",
+    cache: CacheOption = "auto",
     draft: DraftOption = None,
+    placement: PlacementOption = None,
     tiles: TilesOption = None,
     imports: ImportOption = None,
     backend: BackendOption = "auto",
@@ -82,16 +82,16 @@ def generate(
     }
     options |= sampling_flags(temperature, top_k, top_p, min_p, repetition_penalty)
     options |= (constraint := constraint_flags(schema, regex, choice, grammar))
-    where = start_backend(backend, host_devices=1)
-    keep_compiled_programs()
-    session = SessionFlags(weights, tiles, imports, cache, draft).open(TextSession, model, where)
+    flags = SessionFlags(weights, tiles, imports, cache, draft, placement)
+    where = flags.start_backend(backend)
+    session = flags.open(TextSession, model, where)
     text = as_typed(prompt)  # as in the training text
     given = [{"role": "user", "content": text}] if chat else text
     if json:
         result = session.complete(given, **options)
         outcome = {"text": result.text, "tokens": len(result.ids), "reason": result.reason}
         run = {"seed": result.seed, "seconds": time.perf_counter() - started, "backend": where.name}
-        run |= {"weights": weights, "implementation": session.implementation}
+        run |= {"weights": session.weights, "implementation": session.implementation}
         show_json({"prompt": prompt} | outcome | run | {"telemetry": asdict(session.counts)})
         return
     stream = session.stream(given, **options)

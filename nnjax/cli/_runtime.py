@@ -21,7 +21,7 @@ BackendOption = Annotated[
         "--backend",
         "--gpu",
         metavar="NAME",
-        help="auto, cpu, cuda, rocm or metal. Only auto falls back to the CPU.",
+        help="auto, cpu, cuda, rocm, metal or tpu. Only auto falls back to the CPU.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]

@@ -12,8 +12,15 @@ from typer import Option
 from nnjax._extras import require
 from nnjax.cli._output import note, show
 from nnjax.cli._parts import ImportOption
-from nnjax.cli._runtime import BackendOption, ModelOption, keep_compiled_programs, start_backend
-from nnjax.cli._session import CacheOption, DraftOption, SessionFlags, TilesOption, WeightsOption
+from nnjax.cli._runtime import BackendOption, ModelOption
+from nnjax.cli._session import (
+    CacheOption,
+    DraftOption,
+    PlacementOption,
+    SessionFlags,
+    TilesOption,
+    WeightsOption,
+)
 from nnjax.errors import InputError
 
 if TYPE_CHECKING:
@@ -49,9 +56,10 @@ def serve(
     max_tokens: Annotated[
         int, Option(metavar="N", help="The longest answer that may be asked for.")
     ] = 16_384,
-    weights: WeightsOption = "f32",
-    cache: CacheOption = "f32",
+    weights: WeightsOption = "auto",
+    cache: CacheOption = "auto",
     draft: DraftOption = None,
+    placement: PlacementOption = None,
     tiles: TilesOption = None,
     imports: ImportOption = None,
     backend: BackendOption = "auto",
@@ -72,7 +80,7 @@ def serve(
         context=context,
         max_tokens=max_tokens,
     )
-    flags = SessionFlags(weights, tiles, imports, cache, draft)
+    flags = SessionFlags(weights, tiles, imports, cache, draft, placement)
     run_server(model, settings, port, flags, backend, keyless=no_api_key)
 
 
@@ -113,8 +121,7 @@ def run_server(
             settings = replace(settings, api_key=f"nnjax-{secrets.token_hex(24)}")
             note(f"API key: {settings.api_key}")
             note("Others can reach this address, so clients must send it. --api-key sets your own.")
-        where = start_backend(backend, host_devices=1)
-        keep_compiled_programs()
+        where = flags.start_backend(backend)
         kind: Any = TextSession if chat else open_any
         session = flags.open(kind, source, where)
         note("Compiling, so that no request has to.")

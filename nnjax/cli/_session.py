@@ -9,23 +9,34 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
+from nnjax._checks import check_int
 from nnjax._cores import choose_tiles
 from nnjax.cli._output import note
 from nnjax.cli._parts import with_parts
+from nnjax.cli._runtime import MAX_DEVICES, keep_compiled_programs, start_backend
 from nnjax.errors import InputError
 
 if TYPE_CHECKING:
     from nnjax.runtime import Backend
 
 WeightsOption = Annotated[
-    str, Option(metavar="NAME", help="f32, bf16 or int8. Narrower weights are read faster.")
+    str,
+    Option(
+        metavar="NAME",
+        help="f32, bf16 or int8: narrower is read faster. On a GPU, auto keeps bf16.",
+    ),
 ]
 TilesOption = Annotated[
     int | None, Option(metavar="N", help="CPU threads that share a layer.  [default: the cores]")
 ]
 CacheOption = Annotated[
     str,
-    Option(metavar="NAME", help="The cache of keys and values: f32, or bf16 for half the size."),
+    Option(
+        metavar="NAME", help="The cache of keys and values: auto, f32, or bf16 for half the size."
+    ),
+]
+PlacementOption = Annotated[
+    str | None, Option(metavar="model=N", help="Split each layer over N devices.")
 ]
 DraftOption = Annotated[
     str | None,
@@ -68,18 +79,34 @@ class _Notes(logging.Handler):
 class SessionFlags:
     """How to open a model."""
 
-    weights: str = "f32"
+    weights: str = "auto"
     tiles: int | None = None
     imports: Sequence[str] | None = None
-    cache: str = "f32"
+    cache: str = "auto"
     draft: str | None = None
+    placement: str | None = None
+
+    def start_backend(self, name: str) -> "Backend":
+        """With as many host devices as the session takes, and with compiled programs kept."""
+        from nnjax.runtime.placement import Placement
+
+        devices = Placement.parse(self.placement or "data").model
+        check_int("The placement's model axis", devices, high=MAX_DEVICES)
+        backend = start_backend(name, host_devices=devices)
+        keep_compiled_programs()
+        return backend
 
     def open(self, kind: Callable[..., Session], source: str, backend: "Backend") -> Session:
         import jax
 
         keeps = jax.config.values["jax_enable_compilation_cache"]
         draft = self.draft and with_parts(self.draft, self.imports)
-        options = {"cache": self.cache, "draft": draft, "keep_packed": keeps}
+        options = {
+            "cache": self.cache,
+            "draft": draft,
+            "keep_packed": keeps,
+            "placement": self.placement,
+        }
         return open_session(
             kind, with_parts(source, self.imports), backend, self.weights, self.tiles, **options
         )

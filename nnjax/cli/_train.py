@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
+import nnjax
 from nnjax._checks import check_choice
 from nnjax._paths import local_path
 from nnjax.cli._cluster import joined
@@ -21,6 +22,7 @@ from nnjax.errors import CheckpointError, InputError
 if TYPE_CHECKING:
     from nnjax.recipes.job import Report, TrainingJob
     from nnjax.recipes.recipe import Recipe
+    from nnjax.runtime import Backend
 
 _RUNS = Path("runs")
 
@@ -94,7 +96,8 @@ def train(
     seed: Annotated[int | None, _count("Decides the weights, batches and dropout.")] = None,
     devices: Annotated[int | None, _count("Devices to split a batch over, in all.", min=1)] = None,
     placement: Annotated[
-        str | None, _name("data (default): the model on each device; fsdp: a share of it.")
+        str | None,
+        _name("data (default): the model on each device; fsdp: a share; or data=2,model=4."),
     ] = None,
     coordinator: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Several processes: where process 0 listens.")
@@ -125,6 +128,12 @@ def train(
     ] = "auto",
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log to TensorBoard too.")] = False,
     profile: Annotated[bool, Option("--profile", help="Trace some early steps.")] = False,
+    plan: Annotated[
+        bool, Option("--plan", help="Only compile a step, and say what it needs and if it fits.")
+    ] = False,
+    gpu: Annotated[
+        str | None, Option("--for", metavar="GPU", help="With --plan: an absent GPU, such as h100.")
+    ] = None,
     imports: ImportOption = None,
     backend: BackendOption = "auto",
     json: JsonOption = False,
@@ -139,14 +148,18 @@ def train(
     from nnjax.recipes.job import Watcher
     from nnjax.recipes.recipe import PRESETS, Recipe
     from nnjax.recipes.trainer import run_job
-    from nnjax.training.placement import PLACEMENTS
+    from nnjax.runtime.placement import Placement
 
     check_choice("preset", preset or "quick", PRESETS)
     check_choice("precision", precision or "f32", PRECISIONS)
-    check_choice("placement", placement or "data", PLACEMENTS)
+    devices = Placement.parse(placement or "data").devices(devices)
     check_choice("implementation", implementation, IMPLEMENTATIONS)
     if resume and overwrite:
         raise InputError("--resume continues a run and --overwrite replaces it; give only one.")
+    if gpu is not None and not plan:
+        raise InputError("--for names a GPU to plan for. Add --plan; --backend is where to train.")
+    if plan and coordinator:
+        raise InputError("--plan runs alone. Drop --coordinator, and give all the --devices.")
     if coordinator and out is None:
         raise InputError("Several processes need --out, a folder that all of them see.")
     out, texts = out and local_path(out), list(map(local_path, texts or ()))
@@ -163,6 +176,12 @@ def train(
         "implementation",
     )
     job = replace(job, **{name: given[name] for name in settings if given[name] is not None})
+    job = replace(job, texts=tuple(texts or job.texts))
+    if gpu is not None:
+        start_backend("cpu", host_devices=1)
+        job = replace(job, devices=devices or job.devices or job.mesh.model)
+        where = nnjax.planning.absent_gpus(gpu, job.devices or 1)
+        return _forecast(replace(job, parts=imported_parts(imports)), where, json)
 
     # The split decides the rounding, so a resumed run keeps it wherever the devices exist.
     each, spare = divmod(devices or job.devices or 0, processes or 1)
@@ -170,17 +189,16 @@ def train(
         raise InputError(
             f"--devices must give each process the same number, at most {MAX_DEVICES}."
         )
-    keeps = not spare and each <= MAX_DEVICES and job.recipe.batch % (job.devices or 1) == 0
+    groups, rest = divmod(job.devices or job.mesh.model, job.mesh.model)
+    keeps = not (spare or rest) and each <= MAX_DEVICES and job.recipe.batch % groups == 0
     options = ("overwrite", "stop_at", "save_every", "tensorboard", "profile")
     with joined(coordinator, processes, process):
-        where = start_backend(backend, host_devices=each if devices or keeps else None)
+        split = min(job.mesh.model, MAX_DEVICES) if job.mesh.model > 1 else None
+        where = start_backend(backend, host_devices=(each if devices or keeps else None) or split)
         kept = job.devices if keeps and (job.devices or 0) <= len(where.devices) else None
-        job = replace(
-            job,
-            devices=devices or kept,
-            texts=tuple(texts or job.texts),
-            parts=imported_parts(imports),
-        )
+        job = replace(job, devices=devices or kept, parts=imported_parts(imports))
+        if plan:
+            return _forecast(job, where, json)
         first = not where.share[0]
         with ProgressDisplay() if first else nullcontext(Watcher()) as display:
             report = run_job(job, where, display, **{name: given[name] for name in options})
@@ -196,6 +214,23 @@ def train(
         _summarize(report, job, paths, seconds, imports or [])
     if report.signal is not None:
         raise Exit(128 + report.signal)
+    return None
+
+
+def _forecast(job: "TrainingJob", backend: "Backend", json: bool) -> None:
+    """The exit status says whether the step fits."""
+    from nnjax.cli._progress import ProgressDisplay
+    from nnjax.recipes.forecast import forecast
+    from nnjax.recipes.trainer import MEMORY_REMEDY
+
+    with ProgressDisplay() as display:
+        report = forecast(job, backend, display)
+    if json:
+        show_json(report.to_json())
+    else:
+        show(f"\n{report}" + f"\n\n{MEMORY_REMEDY}" * (not report.fits))
+    if not report.fits:
+        raise Exit(1)
 
 
 def _new_job(

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from nnjax import ops, runtime
+from nnjax import ops
 from nnjax._checks import check_int, check_number
 from nnjax._ids import check_ids
 from nnjax._tree import Params
+from nnjax.decoding.engine import round_trip
 from nnjax.decoding.generator import check_prompt, check_vocab
 from nnjax.decoding.runner import Runner, runner_for
 from nnjax.errors import InputError, NonFiniteError
@@ -64,9 +65,9 @@ def beam_search(
     is_end = np.isin(np.arange(check_vocab(vocab, model)), ends)
     size = min(power_of_two(len(ids) + max_tokens - 1, 64), model.context)
     padded = np.pad(ids, (0, size - len(ids)), constant_values=-1)
-    with runtime.batch(backend, devices=1, counts=counts) as boundary:
-        arguments = boundary.put((params, padded, is_end, max_tokens, np.float32(length_penalty)))
-        fetched = boundary.fetch(_continue(runner, beams, *arguments))
+    with round_trip(params, backend, counts) as (boundary, params):
+        arguments = boundary.put((padded, is_end, max_tokens, np.float32(length_penalty)))
+        fetched = boundary.fetch(_continue(runner, beams, params, *arguments))
     (tokens,), (scores,) = fetched.value
     if np.isnan(scores).any():
         raise NonFiniteError("The model's logits are not finite; its weights are unusable.")

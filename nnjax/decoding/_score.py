@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nnjax import ops, runtime
+from nnjax import ops
 from nnjax._ids import check_ids
 from nnjax._tree import Params
+from nnjax.decoding.engine import round_trip
 from nnjax.decoding.generator import check_prompt
 from nnjax.errors import InputError
 from nnjax.layers.parts import require_causal
@@ -87,8 +88,7 @@ def log_probabilities(
     tokens = np.array(check_prompt(ids, model), np.int32)
     size = min(power_of_two(len(tokens) - 1, 64), model.context)
     parts, done = [], 0
-    with runtime.batch(backend, devices=1, counts=counts) as boundary:
-        params = boundary.put(params)
+    with round_trip(params, backend, counts) as (boundary, params):
         while done < len(tokens) - 1:
             start = max(done - size // 2, 0)
             window = tokens[start : start + size + 1]

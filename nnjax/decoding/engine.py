@@ -1,7 +1,8 @@
 """The host's handle on the device's rows: it compiles the programs, starts them, and reads back."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -53,6 +54,18 @@ class Resident:
 
     def boundary(self) -> runtime.Boundary:
         return runtime.batch(self.backend, counts=self.counts)
+
+
+@contextmanager
+def round_trip(
+    params: Params, backend: str | Backend, counts: Counts | None
+) -> Iterator[tuple[runtime.Boundary, Params]]:
+    """A boundary to one device, with the weights there; or to a session's, where they lie split."""
+    devices = backend.model_axis if isinstance(backend, Backend) else 1
+    with runtime.batch(backend, devices=devices, counts=counts) as boundary:
+        params = params if boundary.backend.model_axis > 1 else boundary.put(params)
+        with boundary.backend.as_target():
+            yield boundary, params
 
 
 @dataclass(frozen=True)
@@ -224,7 +237,7 @@ def _compiler_options(resident: Resident) -> dict[str, Any]:
 def _programs(resident: Resident) -> SimpleNamespace:
     def kept(program: Any, static: int, state: int | None = None, **options: Any) -> KeptProgram:
         donated = (state,) if state is not None and resident.backend.donates else ()
-        where = resident.programs, resident.backend.devices[0]
+        where = resident.programs, resident.backend
         return KeptProgram(program, static, *where, donate_argnums=donated, **options)
 
     tuned = _compiler_options(resident)

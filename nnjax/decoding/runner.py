@@ -19,8 +19,10 @@ from nnjax.layers.positions import lengths_after, token_positions
 from nnjax.layers.probes import Patches, captured, start_probe
 from nnjax.models.language import check_language_model, features_of, logits_of
 from nnjax.ops.choice import Implementation, inherit
+from nnjax.ops.narrow import Narrow
 from nnjax.ops.packed import Packed
 from nnjax.ops.weights import StandIn
+from nnjax.runtime.model_axis import gather_along
 
 _ONE_LAYER = ((0, 0),)
 
@@ -56,7 +58,8 @@ class Runner:
         self, params: Params, tokens: jax.Array, mask: Any, cache: Any
     ) -> tuple[jax.Array, Any]:
         """The logits of tokens [batch, time] that follow those in the cache, and the new cache."""
-        return self._call(self.model.apply, params, tokens, mask=mask, cache=cache)
+        logits, cache = self._call(self.model.apply, params, tokens, mask=mask, cache=cache)
+        return gather_along(logits, -1), cache
 
     def patched(self, patch: Patches | None) -> "Runner":
         """The same, with a probe's patches in every step."""
@@ -186,8 +189,9 @@ def _after(cache: Cache, stack: Tree, tokens: jax.Array, mask: Any) -> Cache:
 
 def _working_dtype(params: Params) -> Any:
     """That of the largest weight."""
-    leaves = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Packed | StandIn))
-    if any(isinstance(leaf, Packed | StandIn) for leaf in leaves):
+    not_arrays = Narrow, Packed, StandIn
+    leaves = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, not_arrays))
+    if any(isinstance(leaf, not_arrays) for leaf in leaves):
         return jnp.float32
     floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
     return max(floats, key=lambda leaf: leaf.size).dtype if floats else jnp.float32

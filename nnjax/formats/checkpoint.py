@@ -70,7 +70,7 @@ def save(
     trees = {"weights": params} | ({} if state is None else {"state": state})
     shards = sharded_leaves.Shards(trees)
     for kind, tree in trees.items():
-        outline, arrays = _trees.flatten(tree, shards.take)
+        outline, arrays = _trees.flatten(shards.fetch_others(tree), shards.take)
         if kind == "weights":
             _check_weights(model, tree, named_leaves(tree) | arrays, f"Cannot save to {folder}")
         name = folders.data_name(kind, _trees.fingerprint(outline), ".safetensors")

@@ -32,18 +32,33 @@ class Shards:
     def __init__(self, trees: Tree) -> None:
         arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
         self._joint = not all(leaf.is_fully_addressable for leaf in arrays)
-        # One process can do without Orbax, by fetching everything.
-        self._in_use = self._joint or importlib.util.find_spec("orbax") is not None
+        # Orbax waits for every process of a job. One that holds a whole leaf can fetch it instead.
+        self._takes_local = jax.process_count() == 1 and bool(importlib.util.find_spec("orbax"))
         self.leads = not self._joint or jax.process_index() == 0  # writes the other files
         self.leaves: dict[str, jax.Array] = {}
 
     def take(self, leaf: Any) -> Outline | None:
         """The leaf's entry in the manifest, if it is stored here."""
-        if not (self._in_use and is_split(leaf)):
+        if not self._takes(leaf):
             return None
         self.leaves[key := f"leaf{len(self.leaves)}"] = leaf
         layout = {"dtype": leaf.dtype.name, "shape": list(leaf.shape)}
         return {"shards": key, "sum32": _checksum(leaf)} | layout
+
+    def fetch_others(self, tree: Tree) -> Tree:
+        """The tree with the arrays that are not stored here on the host, all fetched at once."""
+        leaves, structure = jax.tree.flatten(tree)
+        others = {
+            n: leaf
+            for n, leaf in enumerate(leaves)
+            if isinstance(leaf, jax.Array) and not (is_key(leaf) or self._takes(leaf))
+        }
+        return jax.tree.unflatten(
+            structure, (dict(enumerate(leaves)) | jax.device_get(others)).values()
+        )
+
+    def _takes(self, leaf: Any) -> bool:
+        return is_split(leaf) and (self._takes_local or not leaf.is_fully_addressable)
 
     def name(self) -> str:
         """A new folder's, the same in every process."""
@@ -73,7 +88,7 @@ def reader(path: Path, outlines: Any, onto: Backend | None) -> Callable[[Outline
         if onto is None:
             return ocp.RestoreArgs(restore_type=np.ndarray)
         like = jax.ShapeDtypeStruct(tuple(entry["shape"]), entry["dtype"])
-        return ocp.ArrayRestoreArgs(sharding=onto.sharded(like))
+        return ocp.ArrayRestoreArgs(sharding=onto.sharding_of(entry["leaf"], like))
 
     def is_entry(node: Any) -> bool:
         return isinstance(node, dict) and isinstance(node.get("shards"), str)
@@ -82,7 +97,8 @@ def reader(path: Path, outlines: Any, onto: Backend | None) -> Callable[[Outline
     wanted = {entry["shards"]: how(entry) for entry in entries}
     path.stat()
     try:
-        leaves = ocp.Checkpointer(ocp.PyTreeCheckpointHandler()).restore(
+        # The handler alone: a Checkpointer would wait for processes that may not be reading.
+        leaves = ocp.PyTreeCheckpointHandler().restore(
             path.absolute(), args=ocp.args.PyTreeRestore(restore_args=wanted)
         )
     except jax.errors.JaxRuntimeError:

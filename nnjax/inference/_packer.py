@@ -1,9 +1,9 @@
 """How a session runs: its weight format, and whether the native kernels or XLA read it."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -11,19 +11,24 @@ import jax
 import numpy as np
 
 from nnjax._checks import check_choice, check_int
-from nnjax._tree import parameter_shapes
+from nnjax._tree import named_leaves, parameter_shapes
 from nnjax.errors import BackendError, InputError
 from nnjax.layers.parts import nested_parts, with_run_settings
 from nnjax.models.weight_uses import weight_uses
 from nnjax.native.library import LARGEST_HEAD, MOST_TILES, library
 from nnjax.ops.choice import native
+from nnjax.ops.narrow import Narrow, narrowed
 from nnjax.ops.packed import GROUP, WEIGHT_FORMATS, Packed, pack
 from nnjax.runtime import Backend, Boundary
+from nnjax.runtime.memory import device_memory, require_room
+from nnjax.telemetry.counts import format_bytes
 
 _WORTH_A_BUILD = 1_000_000  # parameters
 _STANDS_OUT = 4  # times the median
 _LARGEST_BLOCK = 1 << 27  # bytes
 _LINE = 64
+_HEADS = "tokens/embedding", "head/kernel"
+_BYTES = {"f32": 4, "bf16": 2, "int8": 1}
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Options:
     implementation: str = "auto"
 
     def __post_init__(self) -> None:
-        check_choice("weights", self.weights, WEIGHT_FORMATS)
+        check_choice("weights", self.weights, ("auto", *WEIGHT_FORMATS))
         check_int("tiles", self.tiles, high=MOST_TILES)
         check_choice("implementation", self.implementation, ("auto", "native", "xla"))
 
@@ -50,6 +55,7 @@ class Packer:
         options: Options,
         run: Callable[[Any], Any] | None = None,
         file_bytes: int | None = None,
+        stored_dtype: str | None = None,
     ) -> None:
         """`run(params)` makes each call that the session will, to show what can be packed.
 
@@ -60,6 +66,14 @@ class Packer:
             size = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(model)))
         self.model, self.name, self.reason = model, "xla", "named"
         self.weights, self._described, self._run = options.weights, model, run
+        if self.weights == "auto":
+            self.weights = (
+                "bf16" if stored_dtype == "bfloat16" and backend.multiplies_bf16 else "f32"
+            )
+        self._backend, self._file_bytes = backend, file_bytes
+        # One CPU reads `Packed` weights. All else reads them `Narrow`.
+        self.narrows = backend.name != "cpu" or backend.model_axis > 1
+        self.precision = "bf16" if self.weights != "f32" and backend.multiplies_bf16 else "f32"
         self.panel: int | None = None
         self._outliers: np.ndarray | None = None
         # A 16-bit file gives a quarter of the true size, and a weight takes up to four bytes.
@@ -82,6 +96,30 @@ class Packer:
             )
         return packs
 
+    def require_room(self) -> None:
+        """Refuse weights that cannot fit, before any is read."""
+        backend, memory = self._backend, device_memory(self._backend)
+        # A file has two bytes or more for each weight, and a small one spares tracing the model.
+        if not memory or 2 * (self._file_bytes or memory) < memory:
+            return
+        if (needed := self._bytes_on_a_device(self.weights, self.packs)) <= memory:
+            return
+        uses = weight_uses(self._described, self._run) if self._run else {}
+        sizes = {name: self._bytes_on_a_device(name, uses) for name in WEIGHT_FORMATS}
+        ways = [
+            f"--weights {n} ({format_bytes(size)})" for n, size in sizes.items() if size < memory
+        ]
+        ways += ["--placement model=N to split it over N devices"] * (backend.name != "cpu")
+        remedy = f"Use {', '.join([*ways, 'or a smaller model']) if ways else 'a smaller model'}."
+        require_room(needed, backend, f"With {self.weights} weights, the model", remedy)
+
+    def _bytes_on_a_device(self, weight_format: str, packed: Collection[str]) -> int:
+        return sum(
+            math.prod(self._backend.sharding_of(name, leaf).shard_shape(leaf.shape))
+            * _BYTES[weight_format if name in packed else "f32"]
+            for name, leaf in named_leaves(parameter_shapes(self._described)).items()
+        )
+
     def _try_native(self, size: int, backend: Backend, options: Options) -> None:
         try:
             _check_fit(self.model, backend)
@@ -102,6 +140,7 @@ class Packer:
 
         GPT-2 has some, and in plain int8 loses 5% of its perplexity. Nearly all of that comes from
         those inputs of the head, which are then repeated, and from qkv, which then stays in bf16.
+        Where weights are `Narrow`, the head stays in float32 instead.
         """
         sizes = np.abs(np.asarray(gains, np.float32))
         if len(sizes) > GROUP and sizes.max() > _STANDS_OUT * np.median(sizes):
@@ -110,15 +149,25 @@ class Packer:
     def put(self, boundary: Boundary, name: str, leaf: Any) -> Any:
         """A leaf of the parameters on the backend, safe from the caller's later donations."""
         if name not in self.packs:
-            return put_float32(boundary, leaf)
+            return put_float32(boundary, name, leaf)
+        if self.narrows:
+            return self._narrow(name, put_float32(boundary, name, leaf))
         return jax.tree.map(boundary._give, self._pack(name, np.asarray(boundary._read(leaf))))
 
     def put_stack(self, boundary: Boundary, name: str, layers: Iterable[Any], depth: int) -> Any:
         """A leaf from each of its layers, of which only one at a time is held unpacked."""
         arrays = (np.asarray(boundary._read(layer)) for layer in layers)
-        if name not in self.packs:
-            return put_float32(boundary, np.stack(list(arrays)))
+        if name not in self.packs or self.narrows:
+            return self.put(boundary, name, np.stack(list(arrays)))
         return jax.tree.map(boundary._give, self._pack_stack(name, arrays, depth))
+
+    def _narrow(self, name: str, weight: jax.Array) -> Narrow | jax.Array:
+        """Rounded where it lies. Waiting keeps the float32 leaves from piling up there."""
+        if self._outliers is not None and name in _HEADS:
+            return weight
+        delicate = self._outliers is not None and name.endswith("qkv/kernel")
+        weight_format, is_table = "bf16" if delicate else self.weights, self.packs[name] == "table"
+        return jax.block_until_ready(narrowed(weight, weight_format, is_table, self.precision))
 
     def _pack(self, name: str, weight: np.ndarray, empty: Any = None) -> Packed:
         if weight.ndim > 2:  # such as a stack of experts
@@ -126,7 +175,7 @@ class Packer:
         is_table, weight_format, repeated = self.packs[name] == "table", self.weights, None
         if self._outliers is not None and weight_format != "f32":
             weight_format = "bf16" if name.endswith("qkv/kernel") else weight_format
-            repeated = self._outliers if name in ("tokens/embedding", "head/kernel") else None
+            repeated = self._outliers if name in _HEADS else None
         # A table is packed as a head, which it may also be.
         matrix = weight.T if is_table else weight
         result = pack(
@@ -144,21 +193,24 @@ class Packer:
         return stack
 
 
-def put_float32(boundary: Boundary, leaf: Any) -> jax.Array:
+def put_float32(boundary: Boundary, name: str, leaf: Any) -> jax.Array:
     """A copy on the backend, in float32 unless it holds integers."""
     dtype = (
         np.float32
         if jax.dtypes.issubdtype(jax.numpy.result_type(leaf), np.floating)
         else leaf.dtype
     )
+    put = partial(boundary._put, name, split=False, sharded=boundary.backend.model_axis > 1)
     if isinstance(leaf, jax.Array):
-        return jax.device_put(boundary.put(leaf.astype(dtype)), may_alias=False)
-    return boundary.put(np.asarray(leaf, dtype))
+        return jax.device_put(put(leaf.astype(dtype)), may_alias=False)
+    return put(np.asarray(leaf, dtype))
 
 
 def _check_fit(model: Any, backend: Backend) -> None:
     if backend.name != "cpu":
         raise BackendError(f"The native kernels are for the CPU, not {backend.name}. Use auto.")
+    if backend.model_axis > 1:
+        raise BackendError("The native kernels run on one device. Use auto, or drop placement.")
     for part in nested_parts(model):
         settings = getattr(part, "implementation", "auto"), getattr(part, "precision", "f32")
         if settings != ("auto", "f32") and (part is model or hasattr(part, "vocab")):

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any, TypeGuard
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from nnjax import decoding, runtime
+from nnjax import decoding
 from nnjax._checks import check_choice, check_int
 from nnjax._tree import Params
 from nnjax.data.chat import encode_chat, fit_chat, reply_ends, was_taught_to_chat
@@ -30,15 +31,23 @@ from nnjax.errors import InputError
 from nnjax.inference._packer import Options, Packer
 from nnjax.inference.resident import Opened, Source, entry_on_disk, open_model, upload
 from nnjax.layers.probes import Patches
+from nnjax.layers.splits import leaf_splits
 from nnjax.models.language import features_of, is_language_model, logits_of
 from nnjax.runtime import Backend
+from nnjax.runtime.memory import memory_explained
+from nnjax.runtime.placement import Placement
 from nnjax.telemetry import Counts
 
 Prompt = Messages | Sequence[int]  # a text, a conversation, or ids
 _MOST_PROMPTS = 256
 _STOP_RUN = 8
 _CACHE_DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}
+_MEMORY_REMEDY = (
+    "Use narrower weights (--weights), a bf16 cache (--cache), fewer or shorter prompts, or more "
+    "devices (--placement model=N)."
+)
 _RUN_BYTES = 600_000_000  # of weights, read between a stream's readbacks: about 20 ms on a CPU
+_ACCELERATOR_SPEED = 32  # times a CPU's: about a terabyte a second
 
 
 @dataclass
@@ -74,12 +83,18 @@ class TextSession:
     `source` is anything that `nnjax.load` opens, what that returned, or `(model, params,
     tokenizer)`. The start that a prompt shares with the last call's text is not read again.
 
-    `weights` is `f32`, `bf16` or `int8`. `implementation` is `native`, the CPU kernels; `xla`; or
-    `auto`, which leaves its choice in `implementation` and `implementation_reason`. The native
-    kernels share each layer among up to `tiles` threads, with the same results for any number.
-    `cache` is `f32` or `bf16`. `draft` turns on speculative decoding, which gives the same text: it
-    is `"lookup"`, to guess from the prompt, or the source of a smaller model with the same
-    tokenizer. `keep_packed` keeps a Hugging Face model's packed weights on disk for the next start.
+    Args:
+        weights: `f32`, `bf16` or `int8`. `auto` keeps a bfloat16 file's weights so on an
+            accelerator that multiplies in it, and is otherwise `f32`. `weights` has the choice.
+        tiles: the native kernels share each layer among up to this many threads, with the same
+            results for any number.
+        implementation: `native`, the CPU kernels; `xla`; or `auto`, which leaves its choice in
+            `implementation` and `implementation_reason`.
+        cache: `f32` or `bf16`. `auto` is `bf16` where such an accelerator has narrow weights.
+        draft: turns on speculative decoding, which gives the same text. It is `"lookup"`, to guess
+            from the prompt, or the source of a smaller model with the same tokenizer.
+        keep_packed: on a CPU, keep a Hugging Face model's packed weights on disk.
+        placement: `model=N` splits each layer, and the cache, over N devices.
 
     A prompt is a text, its ids, or a conversation: a list of `{"role": ..., "content": ...}`.
     The methods that generate take `Sampling`'s fields, and:
@@ -108,27 +123,37 @@ class TextSession:
         self,
         source: Source,
         backend: str | Backend = "auto",
-        weights: str = "f32",
+        weights: str = "auto",
         *,
         tiles: int = 1,
         implementation: str = "auto",
-        cache: str = "f32",
+        cache: str = "auto",
         draft: Source | None = None,
         keep_packed: bool = False,
+        placement: str | None = None,
     ) -> None:
         options = Options(weights, tiles, implementation)
-        check_choice("cache", cache, tuple(_CACHE_DTYPES))
-        self.backend, self.counts = runtime.select_backend(backend, 1), Counts()
+        check_choice("cache", cache, ("auto", *_CACHE_DTYPES))
+        mesh = session_mesh(placement)
+        self.backend, self.counts = mesh.on(backend, mesh.model), Counts()
 
+        @memory_explained(_MEMORY_REMEDY)
         def place(opened: Opened) -> tuple[Resident, Packer]:
-            calls = partial(_every_call, runner_for(opened.model))
-            packer = Packer(opened.model, self.backend, options, calls, opened.file_bytes)
+            splits = leaf_splits(opened.model) if mesh.shards else None
+            where = mesh.on(self.backend, None, splits)
+            calls, stored = (
+                partial(_every_call, runner_for(opened.model)),
+                opened.metadata.get("dtype"),
+            )
+            packer = Packer(opened.model, where, options, calls, opened.file_bytes, stored)
+            packer.require_room()
             entry = entry_on_disk(opened, packer) if keep_packed else None
-            params = upload(opened, self.backend, self.counts, packer, entry)
+            params = upload(opened, where, self.counts, packer, entry)
             # Programs are kept only where that is known to work; see `Backend.donates`.
             keeps_programs = packer.panel and jax.__version_info__ >= (0, 10)
             programs = entry if keeps_programs and entry and os.path.isdir(entry) else None
-            runner = replace(runner_for(packer.model), cache_dtype=_CACHE_DTYPES[cache])
+            cache_dtype = _CACHE_DTYPES[packer.precision if cache == "auto" else cache]
+            runner = replace(runner_for(packer.model), cache_dtype=cache_dtype)
             vocab = check_vocab(opened.tokenizer.vocab_size, runner)
             return Resident(runner, params, vocab, self.backend, self.counts, programs), packer
 
@@ -138,6 +163,7 @@ class TextSession:
         self.taught_to_chat = was_taught_to_chat(self.tokenizer, opened.metadata)
         self._resident, packer = place(opened)
         self.implementation, self.implementation_reason = packer.name, packer.reason
+        self.weights = packer.weights
         self._draft = (
             replace(place(guesser)[0], vocab=self._resident.vocab)
             if isinstance(guesser, Opened)
@@ -145,7 +171,8 @@ class TextSession:
         )
         self._generator = Generator(self._resident, self._draft)
         self._vocabulary = Vocabulary(self.tokenizer, self._resident.vocab)
-        self._stream_run = min(max(_RUN_BYTES // self._resident.weight_bytes, 1), LONGEST_RUN)
+        run_bytes = _RUN_BYTES * (1 if self.backend.name == "cpu" else _ACCELERATOR_SPEED)
+        self._stream_run = min(max(run_bytes // self._resident.weight_bytes, 1), LONGEST_RUN)
 
     def generate(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
         """The continuation of a prompt, or a list of them for a list of prompts."""
@@ -245,8 +272,8 @@ class TextSession:
             generator = Generator(replace(self._resident, model=steered, programs=None))
 
         def pieces() -> Iterator[str]:
-            for news in generator.stream(list(results), run):
-                for job, piece in news:
+            with memory_explained(_MEMORY_REMEDY):
+                for job, piece in chain.from_iterable(generator.stream(list(results), run)):
                     result = results[job]
                     result.text += piece.text
                     result.ids += piece.ids
@@ -290,6 +317,17 @@ class TextSession:
     def _decode(self, function: Callable[..., Any], ids: list[int], **options: Any) -> Any:
         model, params = self._resident.model.model, self._resident.params
         return function(model, params, ids, backend=self.backend, counts=self.counts, **options)
+
+
+def session_mesh(placement: str | None) -> Placement:
+    """A session has one replica of its model, so its mesh has no data axis."""
+    mesh = Placement() if placement is None else Placement.parse(placement)
+    if mesh.fsdp or (mesh.data or 1) > 1:
+        raise InputError(
+            f"A session's placement is model=N, to split each layer over N devices; got "
+            f"{placement!r}. For more replicas, start more sessions."
+        )
+    return mesh
 
 
 def _every_call(runner: Runner, params: Params) -> Any:

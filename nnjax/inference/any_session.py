@@ -17,13 +17,15 @@ def open_any(
     """Only the model's description is read twice. `options` are a `TextSession`'s."""
     model = (source if isinstance(source, formats.Loaded) else open_source(source)).model
     if not is_language_model(model) and (
-        options.get("draft") or options.get("cache", "f32") != "f32"
+        options.get("draft") or options.get("placement") or options.get("cache") == "bf16"
     ):
-        raise InputError("--draft and --cache are for a language model, and this is none.")
+        raise InputError(
+            "--draft, --cache and --placement are for a language model, and this is none."
+        )
     match model:
         case MLP():
             return DenseSession(source, backend, weights, tiles=tiles)
-        case Encoder() if weights == "f32":
+        case Encoder() if weights in ("auto", "f32"):
             return EmbeddingSession(source, backend)
         case Encoder():
             raise InputError(f"An encoder's weights stay f32; got {weights!r}. Drop --weights.")

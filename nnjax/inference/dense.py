@@ -73,7 +73,10 @@ class DenseSession:
         for start in range(0, len(flat), MOST_ROWS):
             part = flat[start : start + MOST_ROWS]
             padded = np.pad(part, [(0, power_of_two(len(part)) - len(part)), (0, 0)])
-            with runtime.batch(self.backend, counts=self.counts) as boundary:
+            with (
+                self.backend.as_target(),
+                runtime.batch(self.backend, counts=self.counts) as boundary,
+            ):
                 result = boundary.fetch(self._apply(boundary.put(padded)))
             y[start : start + len(part)] = result.value[: len(part)]
         return y.reshape(*x.shape[:-1], outputs)

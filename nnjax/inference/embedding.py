@@ -47,7 +47,7 @@ class EmbeddingSession:
             return self._padded(len(rows[n]))
 
         results, order = [], sorted(range(len(rows)), key=padded_length)
-        with runtime.batch(self.backend, counts=self.counts) as boundary:
+        with self.backend.as_target(), runtime.batch(self.backend, counts=self.counts) as boundary:
             for length, alike in groupby(order, padded_length):
                 members, most = list(alike), max(_BATCH_TOKENS // length, FEWEST_TOGETHER)
                 for group in (members[i : i + most] for i in range(0, len(members), most)):

@@ -85,7 +85,8 @@ def open_model(source: Source, is_wanted: Callable[[Any], bool], what: str) -> O
 
 def entry_on_disk(opened: Opened, packer: Packer) -> Path | None:
     """Where its packed weights can be kept, if any are packed and their files are known."""
-    files = opened.files() if packer.panel or packer.weights != "f32" else []
+    packs = packer.panel or packer.weights != "f32"
+    files = opened.files() if packs and not packer.narrows else []
     kernels = packer.panel and library().name
     return _packed_files.entry_for(files, packer.weights, kernels) if files else None
 

@@ -20,6 +20,7 @@ from nnjax.layers.cache import KVCache
 from nnjax.layers.feed_forward import FeedForward
 from nnjax.layers.parts import apply_part
 from nnjax.layers.probes import NO_PROBE, Probe
+from nnjax.layers.splits import leaf_splits
 from nnjax.layers.stacking import init_blocks, init_blocks_cache
 
 __all__ = [
@@ -43,4 +44,5 @@ __all__ = [
     "apply_part",
     "init_blocks",
     "init_blocks_cache",
+    "leaf_splits",
 ]

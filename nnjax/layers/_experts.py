@@ -49,6 +49,7 @@ class MixtureOfExperts:
     precision: str = "f32"
     implementation: Requested = "auto"
     mixes_time: ClassVar[bool] = False
+    splits: ClassVar[dict[str, int]] = {f"experts/{k}": n for k, n in FeedForward.splits.items()}
 
     def __post_init__(self) -> None:
         for name in ("width", "hidden", "experts"):

@@ -18,6 +18,7 @@ from nnjax.layers.probes import NO_PROBE, Probe, treats_layers_alike
 from nnjax.layers.stacking import parameter_places, stack_name
 from nnjax.ops.packed import Packed
 from nnjax.runtime.gathering import gather_layer, read_layer_by_layer
+from nnjax.runtime.model_axis import split_along
 from pallas_kernels.target import current_target
 
 # A loop over blocks copies what the backward pass needs in and out, which a shallow model feels,
@@ -143,7 +144,7 @@ def _layer(
         if not parts.rewinds(block, mixer=True):
             start = block.init_cache(len(x), cache.capacity, x.dtype)
         own = caches.read_layer(stack, index, cache, start)
-    params = gather_layer(params)
+    params, x = gather_layer(params), split_along(x, None)
     y = parts.apply_part(
         block, params, x, name=name, mixer=True, cache=own, key=key, probe=probe, **context
     )
@@ -152,6 +153,7 @@ def _layer(
         stack = caches.write_layer(stack, index, cache, own, context.get("mask"))
 
     y = probe(f"{name}/output", parts.same_shape(y, x, name, block).astype(x.dtype))
+    y = split_along(y, None)  # the residual stream is whole on each device of a model axis
     prefix = f"{probe.prefix}{name}/"
     points = probe.reached.items() if probe.reached else ()
     return y, stack, OrderedDict((point.removeprefix(prefix), value) for point, value in points)

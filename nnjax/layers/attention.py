@@ -22,6 +22,7 @@ from nnjax.ops.choice import Requested, inherit
 from nnjax.ops.precision import lower
 from nnjax.ops.rope import Scaling
 from nnjax.ops.scoring import MaskFn, Rules, ScoreFn
+from nnjax.runtime.model_axis import model_axis_size, split_along
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ class SelfAttention:
     precision: str = "f32"
     implementation: Requested = "auto"
     rewinds: ClassVar[bool] = True
+    # Along a model axis each device has some heads. No even cut of the qkv kernel's columns gives
+    # a head's query, key and value to one device, so it is stored by rows; see `_project_by_head`.
+    splits: ClassVar[dict[str, int]] = {"qkv/kernel": -2, "out/kernel": -2}
 
     def __post_init__(self) -> None:
         check_heads(self.width, self.heads, self.kv_heads, self.head_dim)
@@ -117,8 +121,7 @@ class SelfAttention:
             )
             return y, replace(cache, lengths=lengths_after(cache, x.shape[1], mask))
 
-        qkv = self._project(params, lower(x, self.precision))
-        q, k, v = split_and_rotate(qkv, self.heads, positions, self.rope_theta, self.rope_scaling)
+        q, k, v = self._queries_keys_values(params, lower(x, self.precision), positions)
         heads = ops.attention(
             q,
             k,
@@ -175,19 +178,60 @@ class SelfAttention:
         keys, values = (array.reshape(cache.keys.shape) for array in stored[:2])
         return self._merge(params, probe("heads", heads)), replace(cache, keys=keys, values=values)
 
+    def _queries_keys_values(
+        self, params: Params, x: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        theta, scaling, devices = self.rope_theta, self.rope_scaling, model_axis_size()
+        is_array = isinstance(params["qkv"]["kernel"], jax.Array)
+        if not (devices > 1 and self.kv_heads % devices == 0 and is_array):
+            return split_and_rotate(self._project(params, x), self.heads, positions, theta, scaling)
+        qk, v = self._project_by_head(params, x)  # [batch, time, kv_heads, group + 1 or 1, dim]
+        qk = self._normed(params, qk).reshape(*x.shape[:2], -1, self.head_dim)
+        if theta is not None:
+            qk = ops.rotary(qk, positions, theta=theta, scaling=scaling)
+        qk = qk.reshape(*x.shape[:2], self.kv_heads, -1, self.head_dim)
+        q = qk[..., :-1, :].reshape(*x.shape[:2], self.heads, self.head_dim)
+        return q, qk[..., -1, :], v[..., 0, :]
+
     def _project(self, params: Params, x: jax.Array) -> jax.Array:
-        """[batch, time, heads + 2 * kv_heads, head_dim]"""
-        qkv = self._qkv.apply(params["qkv"], x).reshape(*x.shape[:2], -1, self.head_dim)
+        """[batch, time, heads + 2 * kv_heads, head_dim], whole on each device."""
+        qkv = split_along(self._qkv.apply(params["qkv"], x), None)
+        qkv = qkv.reshape(*x.shape[:2], -1, self.head_dim)
         if not (self.qk_norm or self.qk_scale):
             return qkv
         qk, v = jnp.split(qkv, [self.heads + self.kv_heads], axis=2)
+        return jnp.concatenate([self._normed(params, qk, self.kv_heads), v], axis=2)
+
+    def _project_by_head(self, params: Params, x: jax.Array) -> list[jax.Array]:
+        """Each key-value head's queries and key, and its value, on the device that has that head.
+
+        The devices trade their rows of the kernel for columns, which moves far less than summing
+        their products would.
+        """
+
+        def by_head(leaf: jax.Array) -> jax.Array:
+            ends = [self.heads * self.head_dim, (self.heads + self.kv_heads) * self.head_dim]
+            sections = [
+                s.reshape(*s.shape[:-1], self.kv_heads, -1) for s in jnp.split(leaf, ends, -1)
+            ]
+            sorted_leaf = jnp.concatenate(sections, axis=-1).reshape(leaf.shape)
+            stored = split_along(sorted_leaf, 0 if leaf.ndim > 1 else None, rows=None)
+            return split_along(stored, -1, rows=None)
+
+        qkv = self._qkv.apply(jax.tree.map(by_head, params["qkv"]), x)
+        qkv = qkv.reshape(*x.shape[:2], self.kv_heads, -1, self.head_dim)
+        return jnp.split(qkv, [self.heads // self.kv_heads + 1], axis=3)
+
+    def _normed(self, params: Params, qk: jax.Array, keys: int = 1) -> jax.Array:
+        """For qk [..., queries + keys, dim]."""
+        y = qk
         if self.qk_norm:
             implementation = inherit(self.implementation)
-            qk = ops.rms_norm(qk, epsilon=self.qk_epsilon, implementation=implementation)
+            y = ops.rms_norm(y, epsilon=self.qk_epsilon, implementation=implementation)
         if self.qk_scale:
-            is_query = jnp.arange(qk.shape[2])[:, None] < self.heads
-            qk *= jnp.where(is_query, params["q_norm"]["scale"], params["k_norm"]["scale"])
-        return jnp.concatenate([qk.astype(v.dtype), v], axis=2)
+            is_query = jnp.arange(qk.shape[-2])[:, None] < qk.shape[-2] - keys
+            y *= jnp.where(is_query, params["q_norm"]["scale"], params["k_norm"]["scale"])
+        return y.astype(qk.dtype)
 
     def _merge(self, params: Params, heads: jax.Array) -> jax.Array:
         return self._out.apply(params["out"], heads.reshape(*heads.shape[:2], -1))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax._tree import Tree
-from nnjax.ops.cached_attention import Stored
+from nnjax.ops.cached_attention import Stored, by_head
 
 Place = tuple[int, int]  # a layer's stack, and its index there
 
@@ -66,6 +66,7 @@ def join_layers(layers: list[Tree], places: tuple[Place, ...], batch: int, capac
     for layer, (stack, _) in zip(layers, places, strict=True):
         members.setdefault(stack, []).append(jax.tree.map(_bare, layer, is_leaf=_is_kv))
     stacks = tuple(jax.tree.map(_stack, *each) for each in members.values())
+    stacks = jax.tree.map(_split_by_head, stacks, is_leaf=_is_kv)
     lengths = jnp.zeros(batch, jnp.int32)
     if len(stacks) == 1 and _is_kv(stacks[0]):
         return replace(stacks[0], lengths=lengths)
@@ -131,6 +132,10 @@ def write_layer(stack: Tree, index: Any, cache: AnyCache, new: Tree, mask: Any) 
         return node.at[index, rows].set(own.astype(node.dtype), mode="drop")
 
     return jax.tree.map(write, stack, new, is_leaf=_is_kv)
+
+
+def _split_by_head(node: Any) -> Any:
+    return jax.tree.map(by_head, node) if _is_kv(node) else node
 
 
 def _is_kv(node: Any) -> bool:

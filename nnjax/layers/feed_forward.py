@@ -36,6 +36,8 @@ class FeedForward:
     precision: str = "f32"
     implementation: Requested = "auto"
     mixes_time: ClassVar[bool] = False
+    # Along a model axis each device has some hidden units, as in Megatron (Shoeybi et al., 2019).
+    splits: ClassVar[dict[str, int]] = {"up": -1, "gate": -1, "down/kernel": -2}
 
     def __post_init__(self) -> None:
         check_choice("activation", self.activation, ACTIVATIONS)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
-from typing import Any, Self, overload
+from typing import Any, ClassVar, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -91,6 +91,7 @@ class Decoder:
     implementation: Requested = field(default="auto", metadata={"stored": False})
     # Keep only each block's input for the backward pass, and compute the block again there.
     remat: bool = field(default=False, metadata={"stored": False})
+    splits: ClassVar[dict[str, int]] = {"tokens": -2, "head": -1}  # both by vocabulary
 
     @classmethod
     def gpt2(cls, **fields: Any) -> Self:

@@ -23,7 +23,7 @@ from pallas_kernels.visibility import Route, Visibility, Walk, across
 _TILE, _GPU_TILE = 256, 1024
 _TILED_FROM = 1024**2  # scores for each head; from here causal tiles are also faster on a CPU
 _DOUBLED_FROM = 4096  # tokens; larger tiles then cost a CPU less, unless a mask would skip more
-_MOST_GPU_SCORES = 2**30  # in all; a GPU waits at each turn of a loop, so it tiles only to fit
+_MOST_GPU_SCORES = 2**26  # in all; a GPU waits at each turn of a loop, so small work stays whole
 
 
 def tile_size(q: tuple[int, ...], keys: int, sparse: bool) -> int | None:
@@ -35,8 +35,9 @@ def tile_size(q: tuple[int, ...], keys: int, sparse: bool) -> int | None:
         return None
     if not current_target().is_gpu:
         return _TILE if sparse or min(queries, keys) < _DOUBLED_FROM else 2 * _TILE
-    fits = batch * heads * queries * keys <= _MOST_GPU_SCORES
-    return None if fits or min(queries, keys) <= _GPU_TILE else _GPU_TILE
+    if batch * heads * queries * keys <= _MOST_GPU_SCORES:
+        return None
+    return _GPU_TILE if min(queries, keys) > _GPU_TILE else _GPU_TILE // 2
 
 
 def attention(

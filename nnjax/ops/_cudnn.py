@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
 from nnjax.ops.scoring import Rules
+from nnjax.runtime.compiling import NO_DEVICE
 from pallas_kernels.pairwise import Pairwise, Scoring, interpret
 from pallas_kernels.target import current_target
 from pallas_kernels.visibility import HIDDEN, Visibility, visible_pairs
 
-_LARGEST_BIAS = 2**30  # entries; past that many scores XLA works in tiles, and stores none
+_LARGEST_BIAS = 2**30  # entries; past that the call is left to XLA, whose tiles store none
 
 
 class Masks(NamedTuple):
@@ -65,20 +66,51 @@ def attention(
 def obstacle(*arrays: Any, masks: Masks) -> str | None:
     """Why it cannot run this call."""
     positions, q, k, v, seen, scoring = arrays
-    if (target := current_target()).platform != "cuda":
-        return f"it needs an NVIDIA GPU, and the device is {target.kind}"
-    if {x.dtype.name for x in (q, k, v)} not in ({"bfloat16"}, {"float16"}):
-        return f"it takes bfloat16 or float16, not {jnp.result_type(q, k, v)}"
-    if target.is_before_ampere:
-        return f"it needs an Ampere GPU or a later one, and the device is {target.kind}"
+    if reason := _unsupported(q, k, v):
+        return reason
     if scoring.score and not _only_adds(scoring.score):
         return f"{scoring.score.name} does more than add a bias to the score"
     if masks.by_bias or (masks.window and positions is not None):
         bias, _ = jax.eval_shape(partial(_bias, keys=k.shape[1]), seen, scoring)
         if bias.size > _LARGEST_BIAS:
             return f"its masks would need a bias of {bias.size:,} entries"
+    return _refusal(partial(attention, masks=masks), *arrays)
+
+
+def decode(
+    q: jax.Array, k: jax.Array, v: jax.Array, spans: jax.Array, layer: jax.Array, scoring: Scoring
+) -> jax.Array:
+    """`decode_attention`, which stops at each row's length. A row with no key gives zeros."""
+    k, v = (jax.lax.dynamic_index_in_dim(x, layer, keepdims=False) for x in (k, v))
+    lengths = spans[:, 1]
+    options = {"scale": scoring.scale}
+    out = _call(options, q, k, v, key_value_seq_lengths=lengths.clip(1, k.shape[1]))
+    return jnp.where(lengths[:, None, None, None] > 0, out, 0)
+
+
+def decode_obstacle(*arrays: Any) -> str | None:
+    """Why it cannot run this call."""
+    q, k, v, _, _, scoring = arrays
+    if reason := _unsupported(q, k, v):
+        return reason
+    if scoring.functions:
+        return "it takes no window and no function over a cache"
+    return _refusal(decode, *arrays)
+
+
+def _unsupported(*qkv: Any) -> str | None:
+    if (target := current_target()).platform != "cuda":
+        return f"it needs an NVIDIA GPU, and the device is {target.kind}"
+    if {x.dtype.name for x in qkv} not in ({"bfloat16"}, {"float16"}):
+        return f"it takes bfloat16 or float16, not {jnp.result_type(*qkv)}"
+    if target.is_before_ampere:
+        return f"it needs an Ampere GPU or a later one, and the device is {target.kind}"
+    return "it is compiled only on a real GPU" if NO_DEVICE.get() else None
+
+
+def _refusal(function: Callable[..., Any], *arrays: Any) -> str | None:
     try:  # JAX checks the library's version and the head size as it traces
-        jax.eval_shape(partial(attention, masks=masks), *arrays)
+        jax.eval_shape(function, *arrays)
     except (RuntimeError, ValueError) as error:
         return str(error).rstrip(".")
     return None

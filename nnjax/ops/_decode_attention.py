@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,17 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from nnjax.errors import InputError
-from nnjax.ops import _attention
+from nnjax.ops import _attention, _cudnn
+from nnjax.ops._blockwise import to_scores
+from nnjax.ops._softmax import softmax
 from nnjax.ops.choice import Candidate, Operation, Requested
-from nnjax.ops.common import check_integers, wide_dtype
+from nnjax.ops.common import check_integers, wide_dtype, widen
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
 from nnjax.ops.scoring import MaskFn, Rules, ScoreFn
 from pallas_kernels.pairwise import Scoring
-from pallas_kernels.visibility import Visibility
+from pallas_kernels.target import current_target
+from pallas_kernels.visibility import Visibility, visible_pairs
 
 
 def decode_attention(
@@ -77,7 +81,24 @@ def _by(
     return function(q, k, v, Visibility(spans[:, 1:] - 1), scoring)
 
 
-_plain, _xla = partial(_by, _attention.plain), partial(_by, _attention.xla)
+def in_place(
+    q: jax.Array, k: jax.Array, v: jax.Array, seen: Visibility, scoring: Scoring
+) -> jax.Array:
+    """As sums of products. For a matrix product, XLA on a GPU would transpose the whole cache."""
+    (batch, _, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
+    k, v = widen(k)[:, :, :, None], widen(v)[:, :, :, None]  # [batch, keys, kv_heads, 1, dim]
+    products = (widen(q).reshape(batch, 1, kv_heads, -1, dim) * k).sum(axis=4)
+    visible = visible_pairs(seen, scoring, keys)
+    scores = to_scores(jnp.moveaxis(products, 1, 3) * scoring.scale, scoring.score, visible, heads)
+    weights = jnp.moveaxis(softmax(scores, implementation="xla"), 3, 1)
+    return (weights[..., None] * v).sum(axis=1).reshape(q.shape).astype(q.dtype)
+
+
+def _xla(*arguments: Any) -> jax.Array:
+    return _by(in_place if current_target().is_gpu else _attention.xla, *arguments)
+
+
+_plain = partial(_by, _attention.plain)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -96,6 +117,9 @@ DECODE_ATTENTION = Operation(
     {
         "plain": Candidate(_plain),
         "xla": Candidate(_xla),
+        "cudnn": Candidate(
+            _cudnn.decode, _cudnn.decode_obstacle, needs_gpu=True, trusted=True, reverse_only=True
+        ),
         **kernels("decode_attention", _kernel, widest=256),
     }
 )

@@ -11,13 +11,18 @@ from nnjax.ops.choice import Candidate, Operation, Requested
 from nnjax.ops.common import indices, widen
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
+from nnjax.ops.narrow import Narrow
 from nnjax.ops.packed import Packed
 from nnjax.ops.weights import StandIn
+from nnjax.runtime.model_axis import model_axis_size
 from pallas_kernels.launch import power_of_two
 
 
 def embed(
-    table: jax.Array | Packed | StandIn, ids: ArrayLike, *, implementation: Requested = "auto"
+    table: jax.Array | Narrow | Packed | StandIn,
+    ids: ArrayLike,
+    *,
+    implementation: Requested = "auto",
 ) -> jax.Array:
     """The rows of table [size, width] at `ids`.
 
@@ -28,8 +33,12 @@ def embed(
     [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
     ids = indices(ids, table.shape[0], "Token id")
+    if ids.size == 1 and model_axis_size() > 1:  # for one id, XLA would gather a split table whole
+        return embed(table, jnp.stack([ids, ids]), implementation=implementation)[0]
     if isinstance(table, Packed):
         return table.columns(ids)
+    if isinstance(table, Narrow):
+        return table.rows(ids)
     if isinstance(table, StandIn):
         table = table.read(by_rows=True)
     variant = f"up to {power_of_two(len(table))} rows"

@@ -18,10 +18,13 @@ from nnjax.ops.choice import Candidate, Operation, Requested, parse
 from nnjax.ops.common import is_float32
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
+from nnjax.ops.narrow import Narrow
 from nnjax.ops.packed import Packed
 from nnjax.ops.precision import PRECISIONS, factor_dtype, result_dtype
 from nnjax.ops.weights import Adapted, Weight, as_array
+from pallas_kernels.target import current_target
 
+_FEW_ROWS = 4
 _Operands = tuple[jax.Array, jax.Array]
 
 
@@ -66,6 +69,9 @@ def linear(
         kernel = kernel.weight
     if is_native(kernel):
         return native_linear(x, kernel, bias, activation, gate)
+    if isinstance(kernel, Narrow):
+        y = _narrow_product(x, kernel).astype(result_dtype(x, precision, kernel.dtype))
+        return _epilogue(y, bias, gate, activation, precision)
 
     matrix = as_array(kernel)
     factors = factor_dtype(precision, result_dtype(x, precision, matrix))
@@ -109,6 +115,22 @@ def _unfused(
 ) -> jax.Array:
     dtype = result_dtype(x, precision, kernel)
     y = product(jnp.asarray(x, dtype), jnp.asarray(kernel, dtype), factor_dtype(precision, dtype))
+    return _epilogue(y, bias, gate, activation, precision)
+
+
+def _narrow_product(x: jax.Array, kernel: Narrow) -> jax.Array:
+    """XLA converts each tile of the matrix inside the product's own kernel."""
+    factors, rows = factor_dtype(kernel.precision, jnp.float32), x.reshape(-1, x.shape[-1])
+    rows, matrix = rows.astype(factors), kernel.values.astype(factors)
+    if current_target().is_before_ampere and len(rows) <= _FEW_ROWS:  # there, only inside a sum's
+        y = jnp.sum(rows[:, :, None] * matrix, axis=1, dtype=jnp.float32)
+    else:
+        y = _dot("ri,io->ro", rows, matrix, jnp.float32)
+    y = y if kernel.scales is None else y * kernel.scales
+    return y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+def _epilogue(y: jax.Array, bias: Any, gate: Any, activation: str, precision: str) -> jax.Array:
     if bias is not None:  # broadcast before it is rounded, so that its gradient is summed wide
         y += jnp.broadcast_to(bias, y.shape).astype(result_dtype(y, precision, bias))
     y = ELEMENTWISE[activation](y)

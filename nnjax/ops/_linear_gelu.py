@@ -16,6 +16,7 @@ from nnjax.ops._linear import is_native, linear, native_linear
 from nnjax.ops.choice import Candidate, Operation, Requested
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
+from nnjax.ops.narrow import Narrow
 from nnjax.ops.precision import PRECISIONS, factor_dtype
 from nnjax.ops.weights import Adapted, Weight, as_array
 
@@ -40,7 +41,7 @@ def linear_gelu(
             "linear_gelu expects x [..., inputs], kernel [inputs, outputs] and bias [outputs]; "
             f"got {x.shape}, {kernel.shape} and {None if bias is None else bias.shape}."
         )
-    if isinstance(kernel, Adapted):  # which no fused kernel takes
+    if isinstance(kernel, Adapted | Narrow):  # which no fused kernel takes
         return _unfused("auto", x, kernel, bias, approximate, precision)
     if is_native(kernel):
         return native_linear(x, kernel, bias, "gelu_tanh" if approximate else "gelu", None)

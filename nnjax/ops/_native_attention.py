@@ -13,6 +13,7 @@ from nnjax.native.library import FLASH_TILE, LARGEST_FLASH_HEAD, library
 from nnjax.ops import _blockwise
 from nnjax.ops._native_mask import compile_mask
 from nnjax.ops._portable import native_or_twin
+from nnjax.runtime.model_axis import model_axis_size
 from pallas_kernels import flash
 from pallas_kernels.launch import Tiles
 from pallas_kernels.pairwise import Scoring
@@ -31,6 +32,8 @@ def obstacle(
         return "it is short"
     if jax.__version_info__ < (0, 10) or jax.sharding.get_abstract_mesh().manual_axes:
         return "it needs jax 0.10, and no shard_map"
+    if model_axis_size() > 1:
+        return "it cannot be split over a model axis"
     if jax.config.values["jax_enable_x64"] or q.shape[3] > LARGEST_FLASH_HEAD or scoring.score:
         return f"it takes 32 bits, heads up to {LARGEST_FLASH_HEAD}, and no score function"
     try:

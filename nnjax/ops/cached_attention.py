@@ -14,6 +14,7 @@ from nnjax.ops._decode_attention import decode_attention
 from nnjax.ops.choice import Implementation
 from nnjax.ops.rope import Scaling, rotary, rotary_angles
 from nnjax.ops.scoring import Rules
+from nnjax.runtime.model_axis import split_along
 from pallas_kernels.pairwise import Scoring
 from pallas_kernels.target import current_target
 from pallas_kernels.visibility import Visibility
@@ -34,9 +35,14 @@ class Stored(NamedTuple):
         rows = jnp.arange(slots.shape[0]) if self.rows is None else self.rows
         at = (self.layer, rows[:, None], slots)
         return self._replace(
-            keys=self.keys.at[at].set(k.astype(self.keys.dtype), mode="drop"),
-            values=self.values.at[at].set(v.astype(self.values.dtype), mode="drop"),
+            keys=by_head(self.keys.at[at].set(k.astype(self.keys.dtype), mode="drop")),
+            values=by_head(self.values.at[at].set(v.astype(self.values.dtype), mode="drop")),
         )
+
+
+def by_head(cache: jax.Array) -> jax.Array:
+    """Keys or values [..., kv_heads, dim], of which each device of a model axis keeps its own."""
+    return split_along(cache, -2, rows=None)
 
 
 def split_and_rotate(
@@ -48,6 +54,8 @@ def split_and_rotate(
     if theta is not None:
         qk = rotary(qk, positions, theta=theta, scaling=scaling)
     q, k = jnp.split(qk, [heads], axis=2)
+    # Along a model axis each device has them whole, and then keeps its own heads.
+    q, k, v = (split_along(split_along(x, None), 2) for x in (q, k, v))
     return q, k, v
 
 
@@ -95,6 +103,8 @@ def cached_attention(
         return _over_filled_tiles(q, stored, last.max() + 1, seen, scoring), stored
 
     k, v, layer, rows = stored
+    if current_target().platform != "cpu":  # or the whole cache would be widened to match
+        q = q.astype(k.dtype)
     if rows is not None:
         k, v, layer = k[layer, rows][None], v[layer, rows][None], 0
     if time == 1 and on_weights is None:
@@ -113,7 +123,7 @@ def cached_attention(
             on_weights=on_weights,
             **vars(rules),
         )
-    return heads, stored
+    return heads.astype(qkv.dtype), stored
 
 
 def _tiles_pay(q: jax.Array, capacity: int, implementation: Implementation) -> bool:

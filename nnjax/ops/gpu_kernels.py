@@ -12,6 +12,7 @@ import jax
 from nnjax.errors import BackendError
 from nnjax.ops.choice import Candidate, Implementation
 from nnjax.ops.kernel_timings import Work
+from nnjax.runtime.model_axis import model_axis_size
 from pallas_kernels.launch import Launch, Tiles
 from pallas_kernels.pairwise import Scoring
 from pallas_kernels.scores import untraceable
@@ -59,6 +60,8 @@ class Kernel(Candidate):
             return f"jax {jax.__version__} has no Triton backend; install 'jax<0.12.2' for it"
         if name == "mosaic" and target.platform != "cuda":
             return f"it needs an NVIDIA GPU, and the device is {target.kind}"
+        if model_axis_size() > 1 and self.module != "norm":
+            return "it cannot be split over a model axis"
         if work.dtype not in dtypes:
             return f"it takes {' or '.join(dtypes)}, not {work.dtype}"
         if work.width > widest:

@@ -1,4 +1,4 @@
-"""What may stand for a weight matrix in `ops.linear`, besides an array and a `Packed`."""
+"""What may stand for a weight matrix in `ops.linear`, besides an array, `Packed` and `Narrow`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
+from nnjax.ops.narrow import Narrow
 from nnjax.ops.packed import Packed
 
 
@@ -71,7 +72,7 @@ class StandIn:
         return zeros(jax.random.key_data(self.stack))
 
 
-Weight = jax.Array | Adapted | Packed | StandIn
+Weight = jax.Array | Adapted | Narrow | Packed | StandIn
 
 
 def as_array(weight: Any) -> jax.Array:

@@ -15,8 +15,10 @@ from nnjax.data.chat import was_taught_to_chat
 from nnjax.decoding.text import check_tokenizer, require_tokenizer
 from nnjax.errors import InputError
 from nnjax.formats import sharded_leaves
+from nnjax.formats.loading import is_checkpoint, open_source
 from nnjax.layers import Block
 from nnjax.layers.parts import map_parts, with_run_settings
+from nnjax.layers.splits import leaf_splits
 from nnjax.losses import next_token_loss
 from nnjax.models import Decoder, LoRA
 from nnjax.models.lora import merged
@@ -47,7 +49,7 @@ class Plan:
     @property
     def whole(self) -> bool:
         """Whether this process holds every weight."""
-        return self.job.placement != "fsdp" and self.backend.share[1] == 1
+        return not self.job.mesh.shards and self.backend.share[1] == 1
 
     def loss(self, precision: str = "f32") -> Any:
         """The loss function, computed in a precision."""
@@ -56,12 +58,15 @@ class Plan:
 
 
 def make_plan(
-    job: TrainingJob, backend: Backend, watcher: Watcher
+    job: TrainingJob, backend: Backend, watcher: Watcher, *, trains: bool = True
 ) -> tuple[Plan, formats.Loaded | None]:
-    """The plan, and the checkpoint or pretrained model that it starts from."""
-    if job.placement == "fsdp" and backend.share[1] > 1:
+    """The plan, and the checkpoint or pretrained model that it starts from.
+
+    Unless it `trains`, it need not fit, and a pretrained model's weights are not read.
+    """
+    if job.mesh.shards and backend.share[1] > 1:
         sharded_leaves.orbax()  # now, and not when the first save is due
-    recipe, start = job.recipe, _starting_point(job, backend, watcher)
+    recipe, start = job.recipe, _starting_point(job, backend, watcher, trains)
     tuned = None
     if start is not None:
         tuned = LoRA(start.model, recipe.lora) if recipe.lora and not job.resumes else start.model
@@ -72,7 +77,7 @@ def make_plan(
             return recipe.context
         model = tuned or replace(recipe, context=_LONGEST_NEW_CONTEXT).model(tokenizer.vocab_size)
         cost = sizing.estimate(recipe, model)
-        count = job.devices or sizing.choose_devices(recipe, cost, backend, job.placement)
+        count = job.devices or sizing.choose_devices(recipe, cost, backend, job.mesh)
         where = runtime.select_backend(backend, count)
         context = sizing.choose_context(recipe, decoder_of(model), cost, where, job, needed)
         return -largest(-context, backend)  # what the smallest machine allows
@@ -90,12 +95,14 @@ def make_plan(
     cost = sizing.estimate(recipe, model)
     job = replace(
         job,
-        devices=job.devices or sizing.choose_devices(recipe, cost, backend, job.placement),
+        devices=job.devices or sizing.choose_devices(recipe, cost, backend, job.mesh),
         precision=job.precision or sizing.choose_precision(backend),
     )
     _require_agreement(job, data, backend)
-    backend = runtime.select_backend(backend, job.devices)
-    sizing.check_fits(recipe, decoder_of(model), cost, backend, job)
+    backend = job.mesh.on(backend, job.devices, leaf_splits(model) if job.mesh.model > 1 else None)
+    sizing.check_batch(recipe, backend)
+    if trains:
+        sizing.check_fits(recipe, decoder_of(model), cost, backend, job)
     kept = {"dtype": start.metadata["dtype"]} if start and "dtype" in start.metadata else {}
     chatted = start and was_taught_to_chat(data.tokenizer, start.metadata)
     kept["chats"] = bool(chatted) or data.question is not None
@@ -126,15 +133,21 @@ def _running(model: Any, job: TrainingJob, dropout: float) -> Any:
     return replace(model, base=decoder) if isinstance(model, LoRA) else decoder
 
 
-def _starting_point(job: TrainingJob, backend: Backend, watcher: Watcher) -> formats.Loaded | None:
+def _starting_point(
+    job: TrainingJob, backend: Backend, watcher: Watcher, trains: bool
+) -> formats.Loaded | None:
     watcher.stage("loading")
     if job.resumes:
-        count = job.devices or sizing.most_devices(job.recipe, backend)
-        onto = runtime.select_backend(backend, count) if job.placement == "fsdp" else None
+        count = job.devices or sizing.most_devices(job.recipe, backend, job.mesh)
+        onto = runtime.select_backend(backend, count) if job.mesh.shards and trains else None
         return _resumable(formats.load(job.out, parts=job.parts, onto=onto), job)
     if job.source is None:
         return None
-    loaded = formats.load(job.source, parts=job.parts)
+    if trains or is_checkpoint(job.source):
+        loaded = formats.load(job.source, parts=job.parts)
+    else:
+        source = open_source(job.source)
+        loaded = formats.Loaded(source.model, None, source.tokenizer(), metadata=source.metadata)
     model, params = merged(loaded.model, loaded.params)
     if not isinstance(model, Decoder):
         raise InputError(
@@ -182,7 +195,8 @@ def _describe(plan: Plan, watcher: Watcher) -> None:
             "If the held-out loss rises, add text or lower --steps."
         )
 
-    sharded = "; fully sharded" if job.placement == "fsdp" else ""
+    sharded = "; fully sharded" if job.mesh.fsdp else ""
+    sharded += f"; each layer split over {job.mesh.model}" if job.mesh.model > 1 else ""
     watcher.say(f"backend  {plan.backend}; {job.precision} products{sharded}")
     if plan.backend.name != "cpu" or job.implementation != "auto":
         watcher.say(f"kernels  {_kernels(plan)}")
@@ -206,7 +220,7 @@ def _kernels(plan: Plan) -> str:
         return jax.ShapeDtypeStruct((plan.recipe.batch, leaf.shape[1]), leaf.dtype)
 
     batch = jax.tree.map(micro_batch, plan.data.probe)
-    with jax.default_device(plan.backend.local_devices[0]):
+    with plan.backend.as_target():
         made = ops.explain(plan.loss(str(plan.job.precision)), plan.cost.shapes, batch)
     users: dict[str, set[str]] = {}
     for choice in made:

@@ -27,7 +27,7 @@ def prose_dataset(
         reading.recipe.context,
     )
     separate = bool(getattr(tokenizer, "end_ids", ())) and job.data_version > 1
-    corpus = Corpus(_as_documents(texts) if separate else as_lines(texts), job.out)
+    corpus = Corpus(_as_documents(texts) if separate else as_lines(texts), job.workspace)
     job.require_same_text(corpus.digest)
     watcher.stage("tokenizing", len(corpus))
     cut, done = int(len(corpus) * (1 - recipe.val_fraction)), 0
@@ -40,8 +40,8 @@ def prose_dataset(
             watcher.advance(done := done + len(chunk))
 
     encoder = _DocumentTokenizer(tokenizer) if separate else tokenizer
-    train = TokenFile(watched(corpus.chunks(0, cut)), encoder, job.out)
-    held_out = TokenFile(watched(corpus.chunks(cut)), encoder, job.out)
+    train = TokenFile(watched(corpus.chunks(0, cut)), encoder, job.workspace)
+    held_out = TokenFile(watched(corpus.chunks(cut)), encoder, job.workspace)
     for name, tokens, change in (("training", train, "lower"), ("held-out", held_out, "raise")):
         if len(tokens) <= context:
             raise InputError(

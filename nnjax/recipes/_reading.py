@@ -36,7 +36,7 @@ def read_dataset(reading: Reading, tokenizer: Tokenizer | None) -> Dataset:
         return prose_dataset(reading, texts, tokenizer)
     except OSError as error:
         raise InputError(
-            f"Cannot keep the text's tokens in {reading.job.out}: {error.strerror}. "
+            f"Cannot keep the text's tokens in {reading.job.workspace}: {error.strerror}. "
             "Choose a writable folder with room for five times the text."
         ) from None
 

@@ -50,14 +50,14 @@ def record_dataset(
     reading: Reading, records: Iterable[Record], tokenizer: Tokenizer | None
 ) -> Dataset:
     """Every record is checked before any is tokenized."""
-    job, watcher, file = reading.job, reading.watcher, ExampleFile(reading.job.out)
-    with tempfile.TemporaryFile(dir=job.out) as scratch:
+    job, watcher, file = reading.job, reading.watcher, ExampleFile(reading.job.workspace)
+    with tempfile.TemporaryFile(dir=job.workspace) as scratch:
         entries, digest = _set_aside(records, scratch, job.data_version)
         job.require_same_text(digest)
         sides = _split(entries, reading)
         watcher.stage("tokenizing", sum(map(len, sides)))
         if tokenizer is None:
-            corpus = Corpus((r.text for side in sides for r in _read(scratch, side)), job.out)
+            corpus = Corpus((r.text for side in sides for r in _read(scratch, side)), job.workspace)
             cut = sum(len(record.text) for record in _read(scratch, sides[0]))
             tokenizer = learn_tokenizer(corpus, cut, reading.recipe)
         train = _tokenize(_read(scratch, sides[0]), tokenizer, file, reading, 0)

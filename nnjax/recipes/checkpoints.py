@@ -125,7 +125,7 @@ class Checkpoints:
         plan = self._plan
         if plan.whole:  # else `save` must see how they are spread
             with runtime.batch(plan.backend, counts=self._counts) as boundary:
-                fetched = boundary.fetch((params, state))
+                fetched = boundary.fetch((params, state), copy=False)
             params, state = fetched.value
         metadata = plan.source_metadata | metadata
         tokenizer = plan.data.tokenizer

@@ -11,8 +11,8 @@ from nnjax.formats.checkpoint import read_manifest
 from nnjax.formats.folders import MANIFEST
 from nnjax.ops.precision import PRECISIONS
 from nnjax.recipes.recipe import Recipe
+from nnjax.runtime.placement import Placement
 from nnjax.telemetry import Counts
-from nnjax.training.placement import PLACEMENTS
 
 DATA_VERSION = 2  # of the rules by which files are read and split
 _STORED = {  # with the types that a manifest may hold
@@ -60,8 +60,17 @@ class TrainingJob:
     remat: bool = False
     loss_chunk: int = 0
     implementation: str = "auto"  # which belongs to the machine
+    scratch: Path | None = None  # for temporary files, if not `out`
     parts: tuple[Any, ...] = ()  # the classes that the source or the checkpoint may need
     resumes: str | None = None  # to go on from the checkpoint in `out`: the digest of its text
+
+    @property
+    def workspace(self) -> Path:
+        return self.scratch or self.out
+
+    @property
+    def mesh(self) -> Placement:
+        return Placement.parse(self.placement)
 
     def require_same_text(self, digest: str) -> None:
         if self.resumes not in (None, digest):
@@ -106,7 +115,7 @@ class TrainingJob:
         check_int("devices", 1 if job.devices is None else job.devices)
         check_int("loss_chunk", job.loss_chunk, low=0)
         check_choice("precision", job.precision or "f32", PRECISIONS)
-        check_choice("placement", job.placement, PLACEMENTS)
+        Placement.parse(job.placement)
         return job
 
 

@@ -12,8 +12,9 @@ from nnjax.models import Decoder, LoRA
 from nnjax.recipes.job import TrainingJob
 from nnjax.recipes.recipe import Recipe
 from nnjax.runtime import Backend
+from nnjax.runtime.memory import device_memory, require_room
+from nnjax.runtime.placement import Placement
 from nnjax.training.frozen import Frozen
-from nnjax.training.memory import device_memory, require_room
 from nnjax.training.speed import flops_per_token
 
 # Every host device holds a copy of the model and repeats the update. Past this size the products
@@ -45,30 +46,30 @@ def estimate(recipe: Recipe, model: Decoder | LoRA) -> Cost:
     return Cost(shapes, sum(sizes), trained, flops, flops * recipe.tokens_per_step)
 
 
-def choose_devices(recipe: Recipe, cost: Cost, backend: Backend, placement: str = "data") -> int:
+def choose_devices(recipe: Recipe, cost: Cost, backend: Backend, mesh: Placement) -> int:
     """As many as will help."""
-    if backend.name == "cpu" and cost.parameters > _HOST_SPLIT_PARAMETERS and placement == "data":
-        return backend.share[1]
-    return most_devices(recipe, backend)
+    is_large = backend.name == "cpu" and cost.parameters > _HOST_SPLIT_PARAMETERS
+    return backend.share[1] if is_large and not mesh.shards else most_devices(recipe, backend, mesh)
 
 
-def most_devices(recipe: Recipe, backend: Backend) -> int:
+def most_devices(recipe: Recipe, backend: Backend, mesh: Placement) -> int:
     """The most that can share a batch equally, with as many from each process."""
-    processes = backend.share[1]
-    counts = range(processes, len(backend.devices) + 1, processes)
-    return max((n for n in counts if recipe.batch % n == 0), default=processes)
+    least = backend.share[1] * mesh.model
+    counts = range(least, len(backend.devices) + 1, least)
+    return max((n for n in counts if recipe.batch % (n // mesh.model) == 0), default=least)
 
 
 def choose_precision(backend: Backend) -> str:
     """16 bits wherever the hardware multiplies in them; fp16 only where it lacks bf16."""
+    if backend.multiplies_bf16:
+        return "bf16"
     if backend.name == "cuda":
-        generation = float(backend.devices[0].compute_capability)
-        return "bf16" if generation >= 8 else "fp16" if generation >= 7 else "f32"
+        return "fp16" if float(backend.devices[0].compute_capability) >= 7 else "f32"
     if backend.name == "cpu" and jax.__version_info__ >= (0, 10):  # an older XLA is slower in it
         with suppress(OSError):
             if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
                 return "bf16"
-    return "bf16" if backend.name == "rocm" else "f32"
+    return "f32"
 
 
 def choose_log_every(cost: Cost, backend: Backend, save_every: int | None) -> int:
@@ -78,17 +79,21 @@ def choose_log_every(cost: Cost, backend: Backend, save_every: int | None) -> in
     return max(n for n in range(1, most + 1) if (save_every or n) % n == 0)
 
 
+def check_batch(recipe: Recipe, backend: Backend) -> None:
+    """Refuse rows that the devices cannot share."""
+    if recipe.batch % (count := len(backend.devices) // backend.model_axis):
+        sharers = "devices" if backend.model_axis == 1 else "groups of devices"
+        raise InputError(
+            f"{count} {sharers} cannot share a batch of {recipe.batch} equally. "
+            "Change --batch or --devices."
+        )
+
+
 def check_fits(
     recipe: Recipe, model: Decoder, cost: Cost, backend: Backend, job: TrainingJob
 ) -> None:
     """Refuse a run that cannot fit. The figure is a lower bound, so nothing feasible is refused."""
-    count = len(backend.devices)
-    if recipe.batch % count:
-        raise InputError(
-            f"{count} devices cannot share a batch of {recipe.batch} equally. "
-            "Change --batch or --devices."
-        )
-    require_room(sum(_least_bytes(recipe, model, cost, job, count)), backend)
+    require_room(sum(_least_bytes(recipe, model, cost, job, len(backend.devices))), backend)
 
 
 def choose_context(
@@ -109,7 +114,7 @@ def _least_bytes(
     recipe: Recipe, model: Decoder, cost: Cost, job: TrainingJob, devices: int
 ) -> tuple[int, int]:
     """On each device: weights and gradients in 32 bits; in 16, what the backward pass keeps."""
-    state = 4 * (cost.parameters + cost.trained) // (devices if job.placement == "fsdp" else 1)
+    state = 4 * (cost.parameters + cost.trained) // (devices if job.mesh.fsdp else job.mesh.model)
     row = recipe.context * model.depth * model.width * (1 if job.remat else 10)
     row += min(job.loss_chunk or recipe.context, recipe.context) * model.vocab
     return state, (2 * recipe.batch * row + 4 * recipe.tokens_per_step) // devices

@@ -31,23 +31,23 @@ from nnjax.recipes.job import Report, TrainingJob, Watcher
 from nnjax.runtime import Backend
 from nnjax.runtime.cluster import largest
 from nnjax.runtime.compiling import hasty_compilation
+from nnjax.runtime.memory import memory_explained
 from nnjax.telemetry import Counts
 from nnjax.training import JsonLines, Profile, Run, TensorBoard, evaluate, fit
 from nnjax.training.loss_scale import LossScale
-from nnjax.training.memory import memory_explained
 from nnjax.training.speed import Speed
 
 _SAVE_SECONDS = 60
 _PROBES = 10  # held-out samples on the plot
 _SAMPLE_TOKENS, _TUNED_SAMPLE_TOKENS = 240, 60
 _SMALL_PARAMETERS = 2_000_000  # up to here, compiling is much of a short run
-_MEMORY_REMEDY = (
+MEMORY_REMEDY = (
     "Lower --batch and raise --accumulate, add --remat or --loss-chunk 128, or lower --context. "
     "If the weights are too much, use --placement fsdp on more devices, --lora, or a smaller model."
 )
 
 
-@memory_explained(_MEMORY_REMEDY)
+@memory_explained(MEMORY_REMEDY)
 def run_job(
     job: TrainingJob,
     backend: Backend,
@@ -85,7 +85,7 @@ class _Trainer:
     ) -> None:
         self.plan, self.start, self.watcher, self.save_every = plan, start, watcher, save_every
         self.job, self.recipe, self.backend = plan.job, plan.recipe, plan.backend
-        self.sharded, self.scoring_loss = plan.job.placement == "fsdp", plan.loss()
+        self.sharded, self.scoring_loss = plan.job.mesh.shards, plan.loss()
         self.small = self.backend.name == "cpu" and plan.cost.parameters < _SMALL_PARAMETERS
         self.counts = Counts()
         stored = start.metadata["training"] if start and plan.job.resumes else {}

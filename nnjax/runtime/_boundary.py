@@ -37,7 +37,7 @@ class Boundary:
     def __init__(self, backend: Backend, counts: Counts) -> None:
         self.backend = backend
         self.counts = counts
-        self._fetches: list[tuple[Fetched, Tree]] = []
+        self._fetches: list[tuple[Fetched, Tree, bool]] = []
         self._waits: list[Tree] = []
         self._open = False
 
@@ -52,13 +52,15 @@ class Boundary:
             raise InputError("A tree is either split by rows or sharded; ask for only one.")
         return map_named(lambda name, leaf: self._put(name, leaf, split, sharded), tree)
 
-    def fetch(self, tree: Tree) -> Fetched:
+    def fetch(self, tree: Tree, *, copy: bool = True) -> Fetched:
         """Ask for a tree. Nothing waits, and nothing is read, until the boundary closes.
 
         What is spread over several processes comes back whole, and all of them must ask for it.
+        Without `copy` the arrays are JAX's own read-only ones, so the host holds the tree once.
+        Let those go before their source is donated.
         """
         self._require_open()
-        self._fetches.append((handle := Fetched(), tree))
+        self._fetches.append((handle := Fetched(), tree, copy))
         return handle
 
     def wait(self, tree: Tree) -> None:
@@ -76,7 +78,7 @@ class Boundary:
         if error_type is not None:
             return
         arrays = []
-        for tree in [*waits, *(tree for _, tree in fetches)]:
+        for tree in [*waits, *(tree for _, tree, _ in fetches)]:
             for name, leaf in named_leaves(tree).items():
                 if isinstance(leaf, jax.Array):
                     if leaf.is_deleted():
@@ -89,8 +91,8 @@ class Boundary:
         if arrays:
             jax.block_until_ready(arrays)
             self.counts.syncs += 1
-        for handle, tree in fetches:
-            handle._value = jax.tree.map(self._read, tree)
+        for handle, tree, copy in fetches:
+            handle._value = self._read(tree, copy)
 
     def _require_open(self) -> None:
         if not self._open:
@@ -104,11 +106,10 @@ class Boundary:
                 return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
             leaf, is_array = self._read(leaf), False
         leaf = leaf if is_array else _snapshot(name, leaf)
-        if split and leaf.shape:
-            self._check_rows(name, len(leaf))
-            sharding = self.backend.split
+        if split:
+            sharding = self.backend.rows_of(name, leaf)
         else:
-            sharding = self.backend.sharded(leaf) if sharded else self.backend.replicated
+            sharding = self.backend.sharding_of(name, leaf) if sharded else self.backend.replicated
         if is_array:
             return jax.device_put(leaf, sharding)
         return self._give(leaf, sharding, own_rows=split and leaf.ndim > 0)
@@ -125,28 +126,26 @@ class Boundary:
         # JAX's own helpers would compare the processes' copies, or count as implicit transfers.
         devices, shape = self.backend.local_devices, array.shape
         if own_rows:
-            shape, parts = (processes * len(array), *shape[1:]), np.split(array, len(devices))
+            shape, group = (processes * len(array), *shape[1:]), self.backend.model_axis
+            parts = [part for part in np.split(array, len(devices) // group) for _ in range(group)]
         else:
             parts = [array[sharding.devices_indices_map(shape)[device]] for device in devices]
         shards = jax.device_put(parts, list(devices))
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
-    def _check_rows(self, name: str, rows: int) -> None:
-        if rows % (count := len(self.backend.local_devices)):
-            raise InputError(
-                f"The batch leaf {name!r} has {rows} rows, which {count} devices cannot "
-                f"share equally. Use a multiple of {count}, or fewer devices."
-            )
-
-    def _read(self, leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or is_key(leaf):
-            return leaf
-        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-            leaf = jax.device_put(leaf, self.backend.replicated)
-        self.counts.readbacks += 1
-        self.counts.readback_bytes += leaf.nbytes
-        # On CPU `device_get` returns a view, which would keep the buffer from being donated.
-        return np.array(jax.device_get(leaf))
+    def _read(self, tree: Tree, copy: bool = True) -> Tree:
+        leaves, structure = jax.tree.flatten(tree)
+        arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, jax.Array) and not is_key(x)}
+        for n, array in arrays.items():
+            if not (array.is_fully_addressable or array.is_fully_replicated):
+                arrays[n] = jax.device_put(array, self.backend.replicated)
+            self.counts.readbacks += 1
+            self.counts.readback_bytes += array.nbytes
+        # One call starts every transfer before it waits for the first.
+        for n, array in jax.device_get(arrays).items():
+            # On CPU that is a view, which would keep the buffer from being donated.
+            leaves[n] = np.array(array) if copy else array
+        return jax.tree.unflatten(structure, leaves)
 
 
 def _snapshot(name: str, leaf: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Several processes as one job: joining them, and taking decisions together."""
 
 import ipaddress
+import os
 import re
 import socket
 
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax._checks import check_int
+from nnjax._gpus import VISIBILITY, visible_gpus
 from nnjax.errors import BackendError, InputError
 from nnjax.runtime._boundary import batch
-from nnjax.runtime.backend import Backend
+from nnjax.runtime.backend import UNUSABLE, Backend
 from nnjax.telemetry import Counts
 
 _ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", re.ASCII)
@@ -21,7 +23,8 @@ def join(coordinator: str, *, processes: int, process: int) -> None:
     """Start `jax.distributed`, before anything else uses JAX. Every process must call it.
 
     Process 0 listens at `coordinator`, `HOST:PORT`, and at no other address. Nothing is detected.
-    With a loopback host, the traffic between CPU devices stays on loopback too.
+    With a loopback host, the traffic between CPU devices stays on loopback too. Processes that
+    see the same GPUs each take an equal share of them, unless `JAX_LOCAL_DEVICE_IDS` says which.
     """
     check_int("processes", processes)
     check_int("process", process, low=0, high=processes - 1)
@@ -38,9 +41,9 @@ def join(coordinator: str, *, processes: int, process: int) -> None:
             f"Cannot use {coordinator}: {error.strerror}. "
             "Name a free port at an address of the machine that runs process 0."
         ) from None
-    if loopback := ipaddress.ip_address(address[0]).is_loopback:
-        from nnjax.telemetry.hooks import bind_gloo
+    from nnjax.telemetry.hooks import bind_gloo, exchange
 
+    if loopback := ipaddress.ip_address(address[0]).is_loopback:
         bind_gloo(str(address[0]))
     jax.distributed.initialize(
         coordinator,
@@ -50,6 +53,23 @@ def join(coordinator: str, *, processes: int, process: int) -> None:
         coordinator_bind_address=coordinator,
         heartbeat_timeout_seconds=20 if loopback else 100,  # JAX's own allows for a network
     )
+    view = repr([socket.gethostname(), *map(os.environ.get, VISIBILITY)])
+    views = exchange("view of the GPUs", view)
+    _share_gpus(views[:process].count(view), views.count(view))
+
+
+def _share_gpus(rank: int, rivals: int) -> None:
+    """Left alone, each of a host's processes would take every GPU, and most of its memory."""
+    settings = "jax_cuda_visible_devices", "jax_rocm_visible_devices"
+    chosen = any(jax.config.values[name] != "all" for name in settings)
+    if rivals == 1 or chosen or not (count := visible_gpus()):
+        return
+    each = max(count // rivals, 1)
+    for name in settings:
+        jax.config.update(name, ",".join(str((rank * each + n) % count) for n in range(each)))
+    if count < rivals:
+        reason = f"{rivals} processes on this host cannot share {count} GPU{'s' * (count > 1)}"
+        UNUSABLE.update(dict.fromkeys(("cuda", "rocm"), f"{reason}; start fewer"))
 
 
 def largest(value: int, backend: Backend, counts: Counts | None = None) -> int:

@@ -1,8 +1,11 @@
-"""Trading a program's speed for that of its compilation."""
+"""Compiling in other ways than usual: in haste, or for a GPU that is not there."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import jax
+
+NO_DEVICE = ContextVar("no_device", default=False)  # while `nnjax.planning` compiles
 
 
 def hasty_compilation() -> dict[str, Any]:

@@ -18,6 +18,7 @@ from jax.lax import with_sharding_constraint
 from jax.sharding import NamedSharding, PartitionSpec
 
 from nnjax._tree import Tree
+from nnjax.runtime.model_axis import MODEL
 
 _MARK = "gathered layer by layer"
 _CALLS = ("jit", "pjit", "checkpoint", "remat2")  # primitives that only call their `jaxpr`
@@ -31,7 +32,7 @@ def call_gathered(function: Callable[[Tree], Any], params: Tree, shardings: Tree
         return function(params)
     leaves, structure = jax.tree.flatten(params)
     layout = jax.tree.leaves(jax.tree.map(lambda _, each: each or False, params, shardings))
-    split = [bool(each) and not each.is_fully_replicated for each in layout]
+    split = [bool(each) and _is_fully_sharded(each) for each in layout]
     if not any(split):
         return function(params)
     whole = NamedSharding(layout[split.index(True)].mesh, PartitionSpec())
@@ -50,6 +51,11 @@ def call_gathered(function: Callable[[Tree], Any], params: Tree, shardings: Tree
         return function(jax.tree.unflatten(structure, leaves))
     finally:
         _whole.reset(token)
+
+
+def _is_fully_sharded(sharding: Any) -> bool:
+    """A split along the model axis is kept, and is never gathered."""
+    return not (sharding.is_fully_replicated or MODEL in sharding.spec)
 
 
 def read_layer_by_layer(stack: Tree) -> Tree:

@@ -7,12 +7,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import jax
+
+from nnjax.decoding.engine import Resident
 from nnjax.decoding.job import Job, Piece
 from nnjax.decoding.programs import Sizes
 from nnjax.decoding.scheduler import Policy, Scheduler
 from nnjax.decoding.speculation import speculator_for
 from nnjax.inference import TextSession
 from nnjax.layers.attention import refuse_functions_of_the_row
+from nnjax.runtime.memory import require_room
 from nnjax.serving._answers import AnswerReader, Delta
 from nnjax.serving._metrics import Metrics
 from nnjax.serving._prefix_cache import Exchange, choose_row
@@ -89,6 +93,7 @@ class Batcher:
         policy = Policy(tuple(sorted(batches)), tuple(sorted(chunks)), chunked=True)
         alternatives = min(MOST_ALTERNATIVES, resident.vocab)
         sizes = Sizes(slots, context, context, resident.vocab, MOST_BIASES, alternatives)
+        _require_room(resident, sizes)
         speculator = speculator_for(self._session._draft, resident, sizes, policy)
         self.scheduler = Scheduler(resident, sizes, policy, speculator)
         self.scheduler.rehearse()
@@ -161,3 +166,15 @@ class Batcher:
             text = answer and ticket.transcript and ticket.transcript + answer
             ids = [*job.request.prompt, *ticket.ids] if ticket.ids else []
             self._idle[job.row] = Exchange(ids, text, ticket.owner)
+
+
+def _require_room(resident: Resident, sizes: Sizes) -> None:
+    model, params = resident.model, resident.params
+    cache = jax.eval_shape(lambda: model.init_cache(params, sizes.rows, sizes.capacity))
+    cache_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+    require_room(
+        (resident.weight_bytes + cache_bytes) // resident.backend.model_axis,
+        resident.backend,
+        f"With {sizes.rows} slots of {sizes.capacity:,} tokens, the server",
+        "Lower --slots or --context, or use --cache bf16 or narrower --weights.",
+    )

@@ -1,4 +1,4 @@
-"""Where telemetry reaches into JAX. No other module uses a private name of JAX.
+"""Where telemetry reaches into JAX. Only `planning._absent` has other private names of it.
 
 The hooks are process-wide and last as long as `installed`. A name that JAX has moved raises here,
 and one that it has stopped using fails the self-test, so neither can pass for a count of zero.
@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 import jax
-from jax._src import array, dispatch, pjit, xla_bridge
+from jax._src import array, dispatch, distributed, pjit, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax, guard_lib, xla_client
 
@@ -72,6 +72,14 @@ def live_buffers() -> dict[Any, int]:
 def bind_gloo(host: str) -> None:
     """For `runtime.join`. Gloo listens at the machine's own name, with no public setting."""
     _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname=host)
+
+
+def exchange(name: str, text: str) -> list[str]:
+    """For `runtime.join`: every process's text, before any backend has started to carry it."""
+    job: Any = distributed.global_state
+    job.client.key_value_set(f"nnjax/{name}/{job.process_id}", text)
+    keys = (f"nnjax/{name}/{process}" for process in range(job.num_processes))
+    return [job.client.blocking_key_value_get(key, 300_000) for key in keys]  # milliseconds
 
 
 def _physical(x: Any) -> Any:

@@ -18,7 +18,7 @@ from nnjax.runtime import Backend
 from nnjax.runtime.gathering import call_gathered
 from nnjax.telemetry import Counts
 from nnjax.training._step import LossFn, call_loss
-from nnjax.training.placement import take_devices
+from nnjax.training.layout import take_devices
 
 _BATCHES_PER_SYNC = 32
 
@@ -38,13 +38,14 @@ def evaluate(
     backend: str | Backend = "auto",
     devices: int | None = None,
     placement: str = "data",
+    model: Any = None,
     counts: Counts | None = None,
     progress: Callable[[int], None] = lambda batches: None,
 ) -> Evaluation:
     """The mean loss over `batches`, each counted by its `metrics["weight"]` if there is one.
 
     `loss_fn` is as in `make_step`, and is given None for its key, which turns dropout off.
-    `devices`, `placement` and each process's share of a batch are as in `fit`.
+    `devices`, `placement`, `model` and each process's share of a batch are as in `fit`.
 
     Returns:
         A float, whose `metrics` has the mean of each of the loss function's metrics, and `loss`.
@@ -53,8 +54,8 @@ def evaluate(
     >>> result, result.metrics
     (4.0, {'loss': 4.0, 'x': 2.0})
     """
-    backend, counts = take_devices(backend, devices, placement), counts or Counts()
-    sharded = placement == "fsdp"
+    backend, sharded = take_devices(backend, devices, placement, model, loss_fn)
+    counts = counts or Counts()
     with runtime.batch(backend, counts=counts) as boundary:
         params, model_state = boundary.put(params, sharded=sharded), boundary.put(model_state)
     score = partial(_score, loss_fn, backend, sharded, params, model_state)
@@ -101,11 +102,12 @@ class _Layout:
 def _score(
     loss_fn: LossFn, backend: Backend, sharded: bool, params: Tree, model_state: Tree, batch: Tree
 ) -> tuple[jax.Array, _Layout]:
-    _, (metrics, _) = call_gathered(
-        lambda params: call_loss(loss_fn, params, model_state, batch, None),
-        params,
-        backend.sharded(params) if sharded else None,
-    )
+    with backend.as_target():
+        _, (metrics, _) = call_gathered(
+            lambda params: call_loss(loss_fn, params, model_state, batch, None),
+            params,
+            backend.sharded(params) if sharded else None,
+        )
     leaves, structure = jax.tree.flatten(metrics)
     numbers = jnp.concatenate([jnp.asarray(leaf, jnp.float32).ravel() for leaf in leaves])
     return numbers, _Layout(structure, tuple(map(jnp.shape, leaves)))

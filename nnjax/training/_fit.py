@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -16,11 +16,11 @@ from nnjax._tree import Tree, named_leaves, restore
 from nnjax.errors import CheckpointError, InputError, NonFiniteError
 from nnjax.runtime import Backend
 from nnjax.runtime.cluster import largest
+from nnjax.runtime.memory import memory_explained, planned_bytes, require_room
 from nnjax.telemetry import Counts
 from nnjax.training._state import TrainState, init_state
 from nnjax.training._step import LossFn, Metrics, make_step
-from nnjax.training.memory import memory_explained, planned_bytes, require_room
-from nnjax.training.placement import take_devices
+from nnjax.training.layout import state_layout, take_devices
 
 Batches = Iterable[Tree] | Callable[[int], Tree]
 _END = object()
@@ -71,6 +71,7 @@ def fit(
     backend: str | Backend = "auto",
     devices: int | None = None,
     placement: str = "data",
+    model: Any = None,
     accumulate: int = 1,
     clip_norm: float | None = None,
     frozen: Sequence[str] = (),
@@ -93,9 +94,12 @@ def fit(
             several processes, each gives its own share of the rows.
         key: the source of each step's key; by default `jax.random.key(0)`.
         devices: split each batch's rows over this many devices. By default one, and all of them
-            with `fsdp` or with several processes.
+            with `fsdp`, a model axis or several processes.
         placement: `data` keeps the whole model on each device. `fsdp` gives each a share of the
-            parameters and of the optimizer's state.
+            parameters and of the optimizer's state. A mesh, such as `data=2,model=4`, adds tensor
+            parallelism: groups of four devices share each layer, and two groups share the rows.
+        model: for a mesh, whose parts say how the leaves split. By default `loss_fn.model`, which
+            `next_token_loss` sets.
         model_state: state that is carried but not trained, such as running statistics.
         resume: an earlier `run.state`, or the `state` of a loaded checkpoint, to go on from.
         donate: give up those of `params` and `resume` that are on the backend, to save the copy.
@@ -129,7 +133,7 @@ def fit(
             f"There are {len(batches)} batches for {steps} steps. "
             "Repeat them with itertools.cycle, or lower steps."
         )
-    backend, sharded = take_devices(backend, devices, placement), placement == "fsdp"
+    backend, sharded = take_devices(backend, devices, placement, model, loss_fn)
     callbacks = [callback] if callable(callback) else callback or ()
 
     def begin(params: Tree, key: jax.Array | None, model_state: Tree) -> TrainState:
@@ -148,7 +152,7 @@ def fit(
         clip_norm=clip_norm,
         frozen=frozen,
         donate=backend.donates,
-        sharding=_layout(run.params, run.state, backend, sharded),
+        sharding=state_layout(run.params, run.state, backend, sharded),
     )
 
     feed = _feed(batches, range(run.step, steps), run)
@@ -193,13 +197,6 @@ def fit(
     return run
 
 
-def _layout(params: Tree, state: TrainState, backend: Backend, sharded: bool) -> Any:
-    if not sharded:
-        return backend.replicated
-    whole = jax.tree.map(lambda _: backend.replicated, state)
-    return backend.sharded(params), replace(whole, optimizer=backend.sharded(state.optimizer))
-
-
 def _start(
     begin: Callable[..., TrainState],
     given: tuple[Tree, jax.Array | None, Tree],
@@ -223,7 +220,7 @@ def _start(
         params = boundary.put(params, sharded=sharded)
         key, model_state = boundary.put((key, model_state))
         _, template = jax.eval_shape(fresh, params, key, model_state)
-        layout = _layout(params, template, backend, sharded)
+        layout = state_layout(params, template, backend, sharded)
         if resume is None:
             params, state = jax.jit(fresh, out_shardings=layout, donate_argnums=donated[:1])(
                 params, key, model_state

@@ -13,6 +13,7 @@ from jax.sharding import Sharding
 from nnjax._checks import check_int, check_number
 from nnjax._tree import Tree, map_named
 from nnjax.errors import InputError
+from nnjax.runtime.backend import targeting
 from nnjax.runtime.gathering import call_gathered
 from nnjax.training._state import TrainState
 from nnjax.training.frozen import Frozen
@@ -45,8 +46,8 @@ def make_step(
             no gradient, and no optimizer state if `init_state` was given them too.
         donate: let the step reuse the memory of `params` and `state`, which invalidates them.
         sharding: where the results go. Left to XLA, a result may land elsewhere than the
-            argument that it replaces, and the next step would compile again. For fully sharded
-            training it is `backend.sharded((params, state))`.
+            argument that it replaces, and the next step would compile again. For sharded
+            training it is `backend.sharded((params, state))`. Kernels are chosen for its devices.
 
     The metrics are the loss function's, with `loss` and `grad_norm` (before clipping) added, and
     `loss_scale` if the state has one.
@@ -64,6 +65,8 @@ def make_step(
     update = optax.with_extra_args_support(optimizer).update
     layout = sharding[0] if isinstance(sharding, tuple) else None
 
+    whole: Any = sharding[1].step if isinstance(sharding, tuple) else sharding
+
     def step(params: Tree, state: TrainState, batch: Tree) -> tuple[Tree, TrainState, Metrics]:
         fixed, scale = Frozen(params, frozen), state.loss_scale
 
@@ -78,9 +81,10 @@ def make_step(
         def gradients(trained: Tree) -> tuple[Tree, tuple[Metrics, Tree]]:
             grad_fn = partial(jax.grad(objective, has_aux=True), trained)
             key = jax.random.fold_in(state.key, state.step)
-            if accumulate == 1:
-                return grad_fn(state.model_state, batch, key)
-            return _accumulate(grad_fn, state.model_state, batch, key, accumulate)
+            with targeting(whole):
+                if accumulate == 1:
+                    return grad_fn(state.model_state, batch, key)
+                return _accumulate(grad_fn, state.model_state, batch, key, accumulate)
 
         trained = fixed.hide(params)
         grads, (metrics, model_state) = gradients(trained)
@@ -115,7 +119,7 @@ def make_step(
         state = TrainState(moments, state.step + 1, state.key, diverged_at, model_state, scale)
         return fixed.restore(updated), state, metrics
 
-    results = (*sharding, sharding[1].step) if isinstance(sharding, tuple) else sharding
+    results = (*sharding, whole) if isinstance(sharding, tuple) else sharding
     return jax.jit(step, donate_argnums=(0, 1) if donate else (), out_shardings=results)
 
 

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -98,6 +99,7 @@ def peak_flops(backend: Backend, precision: str, counts: Counts | None = None) -
         if re.search(pattern, backend.devices[0].device_kind):
             return count * flops / (2 if precision == "f32" else 1)
 
+    backend = replace(backend, model_axis=1)  # so that each device has rows of its own
     size = 1024 if backend.name == "cpu" else 4096
     make = jax.jit(
         lambda: (jnp.ones((count * size, size)), jnp.ones((size, size))),
@@ -106,7 +108,7 @@ def peak_flops(backend: Backend, precision: str, counts: Counts | None = None) -
     factors, multiply, times = make(), jax.jit(partial(ops.linear, precision=precision)), []
     for _ in range(4):
         started = time.perf_counter()
-        with runtime.batch(backend, counts=counts) as boundary:
+        with backend.as_target(), runtime.batch(backend, counts=counts) as boundary:
             boundary.wait(multiply(*factors))
         times.append(time.perf_counter() - started)
     return 2 * count * size**3 / min(times)

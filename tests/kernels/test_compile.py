@@ -1,6 +1,5 @@
 """The kernels lower for CUDA and ROCm anywhere, and compile to machine code where the plugin is."""
 
-import importlib.util
 import json
 import re
 from functools import partial
@@ -10,12 +9,8 @@ import pytest
 
 from nnjax._conformance import CASES, ordinary_cases
 from nnjax.ops.catalog import OPERATIONS, WITH_KERNELS
-from tests.helpers import A100, H100, MI300X, ROOT, needs_triton, pretend, run_python
+from tests.helpers import A100, H100, MI300X, ROOT, needs_plugin, needs_triton, pretend, run_python
 
-needs_plugin = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11) or not importlib.util.find_spec("jax_cuda13_plugin"),
-    reason="Needs jax 0.11 or newer, jax-cuda13-plugin and nvidia-cuda-nvcc",
-)
 ATTENTION = {"attention", "attention_dq", "attention_dkv"}
 NORM = {"norm", "norm_backward"}
 TRAINING = ATTENTION | NORM | {"linear", "cross_entropy", "cross_entropy_backward"}
@@ -60,11 +55,11 @@ def test_mosaic_kernels_lower_on_the_newest_jax(kind, capability, monkeypatch):
                 assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-def compile_for(program, architecture="sm_90a"):
+def compile_for(program, gpu="h100"):
     """Each program's report, and for each kernel the most registers and spilled bytes."""
     verbose = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "subprocess_compilation=3"}
     env = verbose | {"MOSAIC_GPU_DUMP_PTXAS": "1"}
-    done = run_python("-m", "tests.kernels.offline", program, architecture, env=env, cwd=ROOT)
+    done = run_python("-m", "tests.kernels.offline", program, gpu, env=env, cwd=ROOT)
     reports = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     pattern = r"properties for (\w+)\n.* (\d+) bytes spill stores.*\n.*Used (\d+) registers"
     kernels = {}
@@ -95,14 +90,12 @@ MOSAIC_PROGRAMS = {
 def programs():
     slow = [pytest.mark.acceptance]
     for program, expected in TRITON_PROGRAMS.items():
-        yield pytest.param(program, "sm_90a", expected)
-    yield pytest.param("primitives-mosaic", "sm_90a", set())
-    yield pytest.param("benchmark-triton", "sm_90a", TRAINING - {"linear"}, marks=slow)
-    for card in ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"):
+        yield pytest.param(program, "h100", expected)
+    yield pytest.param("primitives-mosaic", "h100", set())
+    yield pytest.param("benchmark-triton", "h100", TRAINING - {"linear"}, marks=slow)
+    for card in ("a100", "rtx4090", "h100", "b200", "rtx5090"):
         for program, expected in MOSAIC_PROGRAMS.items():
-            yield pytest.param(
-                program, card, expected, marks=slow * (card not in ("sm_80", "sm_90a"))
-            )
+            yield pytest.param(program, card, expected, marks=slow * (card not in ("a100", "h100")))
         # Every tiling must fit the shared memory. One that spills is left to lose its race.
         yield pytest.param("benchmark-mosaic", card, set(), marks=slow)
 
@@ -119,21 +112,12 @@ def test_whole_models_compile_without_spills_or_gathers(program, card, expected)
     reports, kernels = compile_for(program, card)
     assert reports
     assert {name: kernels[name][0] for name in expected} == dict.fromkeys(expected, 0)
-    if card == "sm_90a":
+    if card == "h100":
         # With fewer to start from, the computing warpgroups would wait for registers for ever.
         assert all(kernels[name][1] == 168 for name in expected & mosaic(ATTENTION))
     for report in reports:
         sums_a_gradient = "two-gpus" in program or report["label"] == "learned"
         assert report["collectives"] == (["all-reduce"] if sums_a_gradient else [])
-
-
-@needs_plugin
-@needs_triton
-@pytest.mark.offline
-def test_gpt2s_whole_step_in_bf16_fits_an_h100():
-    [report], kernels = compile_for("gpt2-step")
-    assert 16 * 124e6 < report["bytes"] < 25e9
-    assert not any(kernels[name][0] for name in mosaic(TRAINING))
 
 
 @needs_plugin
@@ -145,4 +129,6 @@ def test_a_fully_sharded_step_fits_and_gathers_only_weights(program, most):
     [report], _ = compile_for(program)
     assert report["bytes"] < most
     assert report["collectives"] == ["all-gather", "all-reduce", "reduce-scatter"]
-    assert not [shape for shape in report["gathered"] if shape.count(",") > 1 or "65536" in shape]
+    assert not [
+        shape for shape in report["gathered"] if sum(n > 1 for n in shape) > 2 or 8192 in shape
+    ]

@@ -11,7 +11,7 @@ from nnjax.data import PackedBatches
 from nnjax.errors import InputError
 from nnjax.losses import next_token_loss
 from nnjax.models import Decoder, LoRA
-from nnjax.training.memory import planned_bytes
+from nnjax.runtime.memory import planned_bytes
 from pallas_kernels.target import Target
 from tests import oracles
 from tests.helpers import GPT2, LLAMA, assert_close, random_params, random_tokens

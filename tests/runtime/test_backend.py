@@ -46,7 +46,7 @@ def test_auto_prefers_a_gpu_and_no_gpu_stands_in_for_another(monkeypatch, plugin
 
 def test_auto_says_that_it_fell_back(monkeypatch):
     pretend(monkeypatch)
-    assert str(select_backend("auto")) == "cpu (1 x host device); no GPU backend found"
+    assert str(select_backend("auto")) == "cpu (1 x host device); no GPU or TPU found"
     assert not select_backend("cpu").reason
 
 

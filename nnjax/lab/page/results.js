@@ -3,7 +3,7 @@
 import { lineChart } from "./chart.js";
 import { bytes, colour, duration, h, short, whole } from "./dom.js";
 
-const BACKENDS = ["cpu", "cuda", "rocm", "metal"];
+const BACKENDS = ["cpu", "cuda", "rocm", "metal", "tpu"];
 const RESIDENT = "nnjax", TRAVELLING = "nnjax with transfers";
 const MOST_ROWS = 3000;
 const key = (row) => JSON.stringify([row.suite, row.model, row.case, row.subject, row.backend]);

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 
 from nnjax.errors import OutOfMemoryError
-from nnjax.runtime import Backend
+from nnjax.runtime.backend import Backend
 from nnjax.telemetry.counts import format_bytes
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_LARGEST_SHARE = 0.95  # of a GPU; the driver and the libraries need the rest
 REMEDY = (
     "Raise accumulate, set remat=True on the model, give next_token_loss a chunk, lower the "
     'precision, or use placement="fsdp" on more devices.'
@@ -21,7 +22,9 @@ REMEDY = (
 
 def device_memory(backend: Backend) -> int | None:
     """The bytes that one device can count on. A CPU's devices share the machine's."""
-    if backend.name in ("cuda", "rocm"):
+    if backend.absent_bytes:
+        return int(gpu_share() * backend.absent_bytes)
+    if backend.name in ("cuda", "rocm", "tpu"):
         return min((d.memory_stats() or {}).get("bytes_limit", 0) for d in backend.local_devices)
     if not hasattr(os, "sysconf"):
         return None
@@ -39,13 +42,31 @@ def planned_bytes(compiled: Any) -> int:
     return int(kept + plan.temp_size_in_bytes)
 
 
-def require_room(needed: int, backend: Backend) -> None:
+def require_room(needed: int, backend: Backend, what: str = "A step", remedy: str = REMEDY) -> None:
     """Refuse in advance, since Linux ends a process that takes too much without a word."""
-    if (available := device_memory(backend)) and needed > available:
+    if needed > (device_memory(backend) or needed):
         raise OutOfMemoryError(
-            f"A step needs at least {format_bytes(needed)} of memory on each {backend.name} "
-            f"device, which has {format_bytes(available)}. {REMEDY}"
+            f"{what} needs at least {format_bytes(needed)} of memory on each {backend.name} "
+            f"device. {describe_memory(backend, needed)} {remedy}"
         )
+
+
+def describe_memory(backend: Backend, needed: int) -> str:
+    """What a device has, and how to get more of a GPU if that would be enough."""
+    available, share = device_memory(backend) or 0, gpu_share()
+    if backend.name not in ("cuda", "rocm"):
+        return f"Each has {format_bytes(available)}."
+    whole = available / share
+    has = f"Each has {format_bytes(whole)}, and JAX takes {share:.0%}: {format_bytes(available)}."
+    if available < needed <= _LARGEST_SHARE * whole:
+        return f"{has} XLA_CLIENT_MEM_FRACTION={_LARGEST_SHARE} lets it take enough."
+    return has
+
+
+def gpu_share() -> float:
+    """How much of a GPU's memory JAX allows itself."""
+    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    return float(next(filter(None, map(os.environ.get, names)), 0.75))
 
 
 @contextmanager
