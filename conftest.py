@@ -4,6 +4,8 @@ import gc
 import os
 import signal
 import tempfile
+from collections.abc import Iterator
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -42,6 +44,15 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_tf32() -> Iterator[None]:
+    """A server that a whole file shares runs on `auto`, and starts before any `backend` fixture."""
+    from nnjax.testing._plugin import full_precision
+
+    with nullcontext() if jax.default_backend() == "cpu" else full_precision():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,6 +1,7 @@
 """How many threads this machine can keep busy."""
 
 import os
+import platform
 import re
 from contextlib import suppress
 from functools import cache
@@ -36,3 +37,11 @@ def processor_features() -> frozenset[str]:
         found = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
         return frozenset(found[1].split() if found else ())
     return frozenset()
+
+
+def processor_name() -> str:
+    """Its maker's name for it, where the system tells."""
+    with suppress(OSError):
+        if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return name[1]
+    return platform.processor() or platform.machine()

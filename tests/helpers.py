@@ -148,6 +148,13 @@ def pretend(kind):
     return jax.sharding.use_abstract_mesh(mesh)
 
 
+def pretend_nvidia_smi(folder, *lines):
+    """A PATH on which the driver's program prints these."""
+    (folder / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{x}'\n" for x in lines))
+    (folder / "nvidia-smi").chmod(0o755)
+    return f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
 def on_hopper(dim):
     """The interpreter, on the tiling that Hopper's own attention pipeline has by default."""
     from pallas_kernels.mosaic import tilings

@@ -11,12 +11,13 @@ import typer
 
 import nnjax
 from nnjax.cli._app import app
+from nnjax.telemetry.hlo import Hlo
 
 PINNED = Path(__file__).with_name("public.txt")
 # nnjax makes these and programs only read them, so they may gain fields.
 _RESULTS = {
     *("Backend", "Boundary", "Completion", "Event", "Fetched", "Lesson", "Live", "Program"),
-    *("Recording", "Run", "Runs", "Source", "Tokenizer"),
+    *("Recording", "Report", "Run", "Runs", "Source", "Tokenizer"),
 }
 _FIXTURES = ("nnjax.testing.backend", "nnjax.testing.budget")
 
@@ -44,7 +45,8 @@ def _describe(name, thing, brief):
             [f.name for f in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
         )
         yield from (f"{name}.{field}" for field in fields if result)
-        for member, value in vars(thing).items():
+        members = vars(Hlo) | vars(thing) if issubclass(thing, Hlo) else vars(thing)
+        for member, value in members.items():
             if not member.startswith(("_", "tree_")) and member not in fields:
                 method = not isinstance(value, property | cached_property) and callable(
                     getattr(thing, member)

@@ -14,6 +14,7 @@ import numpy as np
 
 from nnjax import formats
 from nnjax.bench import _errors
+from nnjax.bench._bandwidth import READS, memory_reads
 from nnjax.bench._harness import QUICK, Contestant, Pace, contest
 from nnjax.bench._peers import TORCH_DEVICES, attempt
 from nnjax.bench.plan import BenchPlan
@@ -30,7 +31,6 @@ CASES = ("decode", "long", "prefill", "batch")
 _TOKENS = 32
 _PROMPTS = {"decode": 5, "long": 1025, "prefill": 512, "batch": 5}  # tokens
 _STREAMS = (1, 2, 4, 8, 16)
-_PROBE, _PROBE_BYTES = "memory reads", 2**30
 
 
 @dataclass(frozen=True)
@@ -113,14 +113,11 @@ def _race(
         if name != me
     }
     with ThreadPoolExecutor(plan.threads) as pool:
-        if backend.name == "cpu" and not (prefill or plan.quick):
-            parts = np.array_split(np.ones(_PROBE_BYTES // 8, np.int64), plan.threads)
-            peers[_PROBE] = Contestant(
-                lambda: [*pool.map(np.max, parts)], "GB/s", _PROBE_BYTES / 1e9
-            )
+        if not (prefill or plan.quick):
+            peers[READS] = memory_reads(backend, pool, plan.threads)
         rows = contest(label, backend.name, ours, peers, QUICK if plan.quick else Pace())
 
-    bandwidth = next((row.value for row in rows if row.subject == _PROBE), None)
+    bandwidth = next((row.value for row in rows if row.subject == READS), None)
     for row in rows:
         if row.value and (writer := writers.get(row.subject)):
             if (same := shared_start(drawn[row.subject], drawn[me])) < count:

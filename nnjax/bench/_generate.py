@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjax import formats
 from nnjax._tree import map_named, parameter_shapes
-from nnjax.bench import _commands, _decode, _errors, _guided, _scale
+from nnjax.bench import _bandwidth, _commands, _decode, _errors, _guided, _scale
 from nnjax.bench._harness import Contestant, Pace, Timing, contest
 from nnjax.bench._processes import empty_cache, run_module
 from nnjax.bench.plan import BenchPlan
@@ -27,6 +27,7 @@ from nnjax.runtime import Backend, select_backend
 CASES = (
     "tiny",
     *_decode.CASES,
+    "bandwidth",
     *_guided.CASES,
     "perplexity",
     "memory",
@@ -42,7 +43,7 @@ _PASSAGES, _PASSAGE_CHARACTERS = 32, 3000
 
 
 def run(plan: BenchPlan, backend: Backend, cases: Sequence[str]) -> Iterator[list[Row]]:
-    """All but `tiny` use the plan's model, and are skipped if it cannot be had."""
+    """All but `tiny` and `bandwidth` use the plan's model, and are skipped if it cannot be had."""
     text, source = "".join(read_corpus(plan.texts).chunks()), plan.model
     weight_formats = plan.weight_formats or WEIGHT_FORMATS[: 1 if plan.quick else None]
     backend, raced = select_backend(backend, 1), [case for case in _decode.CASES if case in cases]
@@ -63,9 +64,9 @@ def run(plan: BenchPlan, backend: Backend, cases: Sequence[str]) -> Iterator[lis
     for weight_format in weight_formats if raced else ():
         names = [f"{case} {weight_format}" for case in raced]
         yield from guarded(names, partial(_decode.run, plan, weight_format, backend, raced, text))
-    whole_answers = {"command": _commands.run} | _guided.CASES
+    whole_answers = {"bandwidth": _bandwidth.run, "command": _commands.run} | _guided.CASES
     for case in (case for case in whole_answers if case in cases):
-        for weight_format in plan.weight_formats or ["int8"]:
+        for weight_format in plan.weight_formats or ["bf16" if case == "bandwidth" else "int8"]:
             measure = partial(whole_answers[case], plan, weight_format, backend, text)
             yield from guarded([f"{case} {weight_format}"], measure)
     others: dict[str, Callable[[], Iterator[list[Row]]]] = {

@@ -16,15 +16,19 @@ from nnjax.data import random_windows
 from nnjax.recipes import sizing
 from nnjax.recipes.recipe import PRESETS
 from nnjax.runtime import Backend
+from nnjax.runtime.memory import device_memory
 from nnjax.training.speed import flops_per_token, peak_flops
 
 RECIPE = PRESETS["gpt2"]
+_WHOLE_STEP_BYTES = 50e9  # ours and the peer's
 
 
 def run(plan: BenchPlan, backend: Backend) -> list[Row]:
-    """A GPU takes the preset's whole step; any other device a single row of it."""
-    backend, gpu = runtime.select_backend(backend, 1), backend.name in ("cuda", "rocm")
+    """An accelerator takes the preset's whole step, or a part if it is small; others one row."""
+    backend, gpu = runtime.select_backend(backend, 1), backend.name in ("cuda", "rocm", "tpu")
     recipe = RECIPE if gpu else replace(RECIPE, batch=1, accumulate=1)
+    if gpu and (device_memory(backend) or 0) < _WHOLE_STEP_BYTES:
+        recipe = replace(RECIPE, batch=4, accumulate=4)
     precision, tokens = sizing.choose_precision(backend), recipe.tokens_per_step
     ids = np.random.default_rng(0).integers(recipe.vocab, size=2**20)
     windows = random_windows(ids, batch=recipe.batch * recipe.accumulate, context=recipe.context)

@@ -17,7 +17,7 @@ from nnjax.bench import _long_attention
 from nnjax.bench._workers import Message, Worker
 from nnjax.bench._workloads import Workload, workloads
 from nnjax.bench.plan import BenchPlan
-from nnjax.bench.row_format import Row
+from nnjax.bench.row_format import Row, skip
 from nnjax.ops import kernel_timings
 from nnjax.ops.catalog import OPERATIONS, WITH_KERNELS
 from nnjax.ops.kernel_timings import Timing, Work, jax_series
@@ -35,6 +35,9 @@ _PATIENCE = 90  # seconds for one task
 
 def run(plan: BenchPlan, backend: Backend, cases: Sequence[str]) -> Iterator[list[Row]]:
     """With the plan's `save`, the timings are then stored for `auto`."""
+    if backend.name == "tpu":  # which the workers could not share with this process either
+        yield [skip(case, "nnjax", "tpu", "There are no kernels for a TPU.") for case in cases]
+        return
     ops = [case for case in cases if case != _LONG]
     suite = Suite(backend, ops, plan.quick, plan.minutes or _MINUTES, plan.cores, plan.say)
     if ops:

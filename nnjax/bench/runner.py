@@ -3,7 +3,6 @@
 import importlib
 import importlib.metadata
 import platform
-import re
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ import jax
 import nnjax
 from nnjax._backends import BACKENDS
 from nnjax._checks import check_choice
+from nnjax._cores import processor_name
 from nnjax.bench.plan import DEFAULT_MODELS, BenchPlan
 from nnjax.bench.row_format import Row, skip
 from nnjax.errors import BackendError, InputError, NnjaxError
@@ -41,7 +41,7 @@ def choose_cases(plan: BenchPlan) -> dict[str, Sequence[str]]:
 
 
 def run(plan: BenchPlan, backend: str) -> Iterator[Row]:
-    """`auto` is the CPU and then each GPU backend that works. Rows come a case at a time."""
+    """`auto` is the CPU and then each other backend that works. Rows come a case at a time."""
     deadline = time.monotonic() + (_QUICK_SECONDS if plan.quick else float("inf"))
     present, absent = _backends(backend)
     facts = machine() | {"cores": plan.cores}
@@ -57,7 +57,8 @@ def run(plan: BenchPlan, backend: str) -> Iterator[Row]:
                     add_speedups(rows, done)
                     done += rows
                     device = facts | {"device": where.devices[0].device_kind}
-                    yield from (replace(r, suite=suite, model=model, machine=device) for r in rows)
+                    for row in rows:
+                        yield replace(row, suite=suite, model=row.model or model, machine=device)
             for row in _missing(done, absent):
                 yield replace(row, suite=suite, model=model, machine=facts)
 
@@ -80,10 +81,7 @@ def add_speedups(rows: list[Row], earlier: list[Row]) -> None:
 
 def machine() -> dict[str, Any]:
     """The processor and the versions that a result belongs to."""
-    facts: dict[str, Any] = {"cpu": platform.processor() or platform.machine()}
-    with suppress(OSError):
-        if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            facts["cpu"] = name[1]
+    facts: dict[str, Any] = {"cpu": processor_name()}
     facts |= {"system": f"{platform.system()} {platform.machine()}"}
     facts |= {"python": platform.python_version(), "nnjax": nnjax.__version__}
     for package in _PACKAGES:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import nnjax
+from nnjax._cores import cores, processor_name
 
 _PLUGINS = {
     "cuda": r"jax-cuda\d+-(plugin|pjrt)",
@@ -29,6 +30,11 @@ def versions() -> dict[str, str | None]:
     found: dict[str, str | None] = {"nnjax": nnjax.__version__, "python": platform.python_version()}
     found |= {name: installed.get(name) for name in ("jax", "jaxlib", "numpy", "optax")}
     return found | {"system": f"{platform.system()} {platform.machine()}"}
+
+
+def processor() -> str:
+    """With its cores."""
+    return f"{processor_name()}, {cores()} cores"
 
 
 def plugins(backend: str) -> list[str]:

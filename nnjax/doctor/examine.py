@@ -15,12 +15,9 @@ _PATIENCE_SECONDS = 300
 
 def examine(backend: str = "auto") -> dict[str, Any]:
     """Try every backend, and check the named one or the one that `auto` would choose."""
-    check_choice("backend", backend, ("auto", *BACKENDS))
-    backends = {name: try_backend(name) for name in BACKENDS}
-    usable = [name for name in (*BACKENDS[1:], "cpu") if backends[name]["status"] == "available"]
-    chosen = backend if backend != "auto" else usable[0] if usable else "cpu"
-
-    checked = _probe(chosen, "check") if chosen in usable else {"error": backends[chosen]["reason"]}
+    chosen, backends = choose_backend(backend)
+    usable = backends[chosen]["status"] == "available"
+    checked = _probe(chosen, "check") if usable else {"error": backends[chosen]["reason"]}
     ops = checked.get("ops", [])
     return {
         "version": 1,
@@ -35,6 +32,14 @@ def examine(backend: str = "auto") -> dict[str, Any]:
         "native": checked.get("native"),
         "telemetry": checked.get("telemetry"),
     }
+
+
+def choose_backend(backend: str) -> tuple[str, dict[str, dict[str, Any]]]:
+    """The named one or `auto`'s, and what trying each backend gave."""
+    check_choice("backend", backend, ("auto", *BACKENDS))
+    backends = {name: try_backend(name) for name in BACKENDS}
+    usable = (name for name in BACKENDS[1:] if backends[name]["status"] == "available")
+    return next(usable, "cpu") if backend == "auto" else backend, backends
 
 
 def try_backend(name: str) -> dict[str, Any]:

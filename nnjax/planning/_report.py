@@ -67,7 +67,7 @@ class Report(Hlo):
         """In the order of the program."""
         return [
             Collective(kind[1], tuple(x for each in part.operands for x in each.results), times)
-            for kernel, times in self.launches
+            for kernel, times in self._launches
             for part in kernel.parts
             if (kind := _COLLECTIVE.fullmatch(part.opcode))
         ]

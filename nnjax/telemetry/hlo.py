@@ -103,7 +103,7 @@ class Hlo:
     @property
     def kernels(self) -> int:
         """Instructions that do work: fusions, products, copies, collectives, custom calls."""
-        return len(self.launches)
+        return len(self._launches)
 
     @property
     def gemms(self) -> int:
@@ -118,11 +118,11 @@ class Hlo:
     @property
     def custom_kernels(self) -> dict[str, int]:
         """Other calls out of XLA, by their target: Pallas, cuDNN, LAPACK, FFI, host callbacks."""
-        parts = (part for kernel, _ in self.launches for part in kernel.parts)
+        parts = (part for kernel, _ in self._launches for part in kernel.parts)
         return dict(Counter(part.target for part in parts if part.target and not part.multiplies))
 
     @cached_property
-    def launches(self) -> list[tuple[Instruction, int]]:
+    def _launches(self) -> list[tuple[Instruction, int]]:
         """Each kernel, and how often the loops around it are known to run it."""
 
         def walk(computation: Computation, times: int) -> Iterator[tuple[Instruction, int]]:
@@ -136,7 +136,7 @@ class Hlo:
 
     @cached_property
     def _gemms(self) -> list[list[Instruction]]:
-        kernels = (kernel.parts for kernel, _ in self.launches)
+        kernels = (kernel.parts for kernel, _ in self._launches)
         return [parts for parts in kernels if any(part.multiplies for part in parts)]
 
     @cached_property

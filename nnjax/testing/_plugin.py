@@ -1,7 +1,7 @@
 """The `backend` and `budget` fixtures, and the `--backend` option."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import jax
 import pytest
@@ -39,14 +39,29 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def backend(request: pytest.FixtureRequest) -> Iterator[str]:
     """Each backend's name in turn, with its first device as JAX's default.
 
-    Matrix products run at full precision, so that one tolerance serves every backend.
+    Matrix products run at full precision, so that one tolerance serves every backend. On an
+    accelerator that holds for the threads and the processes that a test starts, too.
     """
     try:
         device = select_backend(request.param).devices[0]
     except BackendError as error:
         pytest.skip(str(error).partition("\n")[0])
-    with jax.default_device(device), jax.default_matmul_precision("highest"):
+    everywhere = nullcontext() if request.param == "cpu" else full_precision()
+    with jax.default_device(device), jax.default_matmul_precision("highest"), everywhere:
         yield request.param
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """JAX's own context holds only in its thread, so a server would still multiply in TF32."""
+    before = jax.config.values["jax_default_matmul_precision"]
+    jax.config.update("jax_default_matmul_precision", "highest")
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+            yield
+    finally:
+        jax.config.update("jax_default_matmul_precision", before)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from nnjax.runtime.backend import find_backend
 from tests.helpers import needs_telemetry, run_python
 
 SMALL = ("bench", "matmul", "--quick", "--case", 32, "--backend", "cpu")
-BACKENDS = ("cpu", "cuda", "rocm", "metal")
+BACKENDS = ("cpu", "cuda", "rocm", "metal", "tpu")
 
 
 def rows_of(output):
@@ -57,7 +57,7 @@ def test_the_three_formats_and_a_comparison(cli):
     lines = list(
         csv.DictReader(io.StringIO(cli(*SMALL, "--format", "csv", "--compare", "a b/ü").out))
     )
-    assert [line["backend"] for line in lines[-3:]] == ["cuda", "rocm", "metal"]
+    assert [line["backend"] for line in lines[-4:]] == ["cuda", "rocm", "metal", "tpu"]
     assert (lines[1]["upload_bytes"], float(lines[0]["baseline"])) == ("8192", resident["value"])
 
     Path("slow").write_text(json.dumps(resident | {"value": 1e9, "machine": {"cpu": "\x1b[2J"}}))

@@ -8,7 +8,8 @@ from nnjax import ops
 from nnjax._conformance import Case
 from nnjax.doctor import _machine, _numerics, examine
 from nnjax.ops import gelu
-from tests.helpers import ROOT, run_nnjax
+from nnjax.runtime import BACKENDS
+from tests.helpers import ROOT, pretend_nvidia_smi, run_nnjax
 
 
 def doctor(*arguments, **options):
@@ -40,7 +41,7 @@ def test_the_page_for_people():
 
 @pytest.fixture
 def no_gpu():
-    if any(_machine.plugins(name) or _machine.hardware(name) for name in ("cuda", "rocm", "metal")):
+    if any(_machine.plugins(name) or _machine.hardware(name) for name in BACKENDS[1:]):
         pytest.skip("This machine has a real GPU or plugin")
 
 
@@ -83,6 +84,35 @@ def test_a_gpu_without_its_plugin_is_noticed(no_gpu, tmp_path, monkeypatch):
     assert (cuda["status"], examine.try_backend("rocm")["status"]) == ("no plugin", "absent")
     assert "an NVIDIA GPU" in cuda["reason"]
     assert "[cuda]" in cuda["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("line", "extra", "cause"),
+    [
+        ("Tesla V100-SXM2-16GB, 7.0, 580.65.06", "cuda12", "this Tesla V100"),
+        ("Tesla P100-PCIE-16GB, 6.0, 560.35.03", "cuda12", "this Tesla P100"),
+        ("Tesla T4, 7.5, 550.54.15", "cuda12", "driver 550"),
+        ("Tesla T4, 7.5, 580.65.06", "cuda", "an NVIDIA GPU"),
+        ("Failed to initialize NVML", "cuda", "an NVIDIA GPU"),
+    ],
+)
+def test_the_extra_that_is_named_supports_the_card(
+    no_gpu, tmp_path, monkeypatch, line, extra, cause
+):
+    monkeypatch.setenv("PATH", pretend_nvidia_smi(tmp_path, line))
+    remedy = examine.try_backend("cuda")["remedy"]
+    assert remedy.endswith(f'[{extra}]"')
+    assert cause in remedy
+
+
+@pytest.mark.parametrize(("device", "status"), [("0x0063", "no plugin"), ("0x0042", "absent")])
+def test_a_tpu_is_told_from_googles_network_card(no_gpu, tmp_path, monkeypatch, device, status):
+    (tmp_path / "slot").mkdir()
+    for name, text in {"vendor": "0x1ae0", "device": device, "class": "0xff0000"}.items():
+        (tmp_path / "slot" / name).write_text(text + "\n")
+    monkeypatch.setattr(_machine, "_PCI", tmp_path)
+    found = examine.try_backend("tpu")
+    assert (found["status"], found["remedy"][-6:]) == (status, '[tpu]"')
 
 
 @pytest.mark.parametrize(

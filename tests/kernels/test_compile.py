@@ -58,7 +58,7 @@ def test_mosaic_kernels_lower_on_the_newest_jax(kind, capability, monkeypatch):
 def compile_for(program, gpu="h100"):
     """Each program's report, and for each kernel the most registers and spilled bytes."""
     verbose = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "subprocess_compilation=3"}
-    env = verbose | {"MOSAIC_GPU_DUMP_PTXAS": "1"}
+    env = verbose | {"MOSAIC_GPU_DUMP_PTXAS": "1", "JAX_DEFAULT_MATMUL_PRECISION": "default"}
     done = run_python("-m", "tests.kernels.offline", program, gpu, env=env, cwd=ROOT)
     reports = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     pattern = r"properties for (\w+)\n.* (\d+) bytes spill stores.*\n.*Used (\d+) registers"

@@ -10,8 +10,10 @@ import pytest
 
 from nnjax import ops
 from nnjax._conformance import CASES, TOLERANCES, error
+from nnjax._tree import parameter_shapes
 from nnjax.errors import BackendError
-from nnjax.ops import _cudnn, choice
+from nnjax.layers import SelfAttention
+from nnjax.ops import _cudnn, cached_attention, choice
 from pallas_kernels.target import Target
 from tests.helpers import H100, MI300X, assert_close, needs_kernels, normal, pretend
 
@@ -19,6 +21,11 @@ pytestmark = needs_kernels
 X = jax.ShapeDtypeStruct((2, 63, 4, 64), jnp.bfloat16)
 IDS = np.repeat(np.arange(6), 21).reshape(2, 63)
 PLACES = np.arange(63)[None]
+
+
+def is_for_cudnn(case):
+    refused = {"attention": {"score_fn"}, "decode_attention": {"score_fn", "mask_fn", "window"}}
+    return case.op in refused and not refused[case.op] & case.options.keys()
 
 
 @pytest.fixture
@@ -48,7 +55,7 @@ def library(monkeypatch):
 
 @pytest.mark.parametrize(
     "case",
-    [case for case in CASES if case.op == "attention" and "score_fn" not in case.options],
+    [case for case in CASES if is_for_cudnn(case)],
     ids=str,
 )
 def test_every_mask_gives_the_reference(stand_in, case):
@@ -106,6 +113,16 @@ def test_auto_lowers_to_it_under_vmap_of_grad(library, options, mask_type, windo
     assert set(re.findall(r"__cudnn\$(\w+)", text)) == {target, f"{target}Backward"}
     assert set(re.findall(r"mask_type: (\w+)", text)) == {mask_type}
     assert set(re.findall(r"sliding_window_length: (\d+)", text)) == {str(window)}
+
+
+def test_a_session_with_a_16_bit_cache_lowers_to_it(library, monkeypatch):
+    monkeypatch.setattr(cached_attention, "current_target", lambda: Target("cuda", H100))
+    layer = SelfAttention(64, 4, kv_heads=2, causal=True)
+    params, cache = parameter_shapes(layer), layer.init_cache(2, 64, jnp.bfloat16)
+    for time, target in ((1, "fmhaSoftmax"), (16, "fmhaScaleBiasSoftmax")):
+        traced = jax.jit(layer.apply).trace(params, normal(2, time, 64), cache=cache)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert set(re.findall(r"__cudnn\$(\w+)", text)) == {target}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax._tree import map_named, parameter_shapes
+from nnjax.bench._bandwidth import LLAMA_1B
 from nnjax.decoding import programs
 from nnjax.decoding.runner import runner_for
 from nnjax.inference._packer import Options, Packer
@@ -18,16 +19,6 @@ from nnjax.ops.narrow import narrowed
 from nnjax.planning import absent_gpus, compile_for
 from nnjax.runtime.placement import Placement
 
-LLAMA_1B = Decoder.llama(
-    vocab=128256,
-    width=2048,
-    depth=16,
-    heads=32,
-    kv_heads=8,
-    hidden=8192,
-    context=8192,
-    tied_head=True,
-)
 LLAMA_7B = Decoder.llama(vocab=32000, width=4096, depth=32, heads=32, hidden=11008, context=4096)
 _VIEWS = ("bitcast", "copy", "dynamic-slice", "fusion-done", "pad", "slice", "transpose")
 
@@ -36,8 +27,9 @@ def shaped(*shape, dtype=jnp.int32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def session_program(name, model, weights, gpu="h100", rows=1, capacity=2048, devices=1):
-    """The engine's `decode` or `prefill`, and the shapes of the weights that it is given."""
+def decode_step(weights, gpu="h100", rows=1, capacity=2048, devices=1):
+    """The engine's, at 1B's shapes, and the shapes of the weights that it is given."""
+    model = LLAMA_1B
     backend = Placement(model=devices).on(absent_gpus(gpu, devices), None, leaf_splits(model))
     packer = Packer(model, backend, Options(weights), partial(_every_call, runner_for(model)))
 
@@ -64,20 +56,10 @@ def session_program(name, model, weights, gpu="h100", rows=1, capacity=2048, dev
             else whole
         )
 
-    words = partial(shaped, dtype=jnp.uint32)
-    if name == "decode":
-        function = partial(programs.decode, runner, sizes)
-        rest = (
-            report,
-            shaped(rows),
-            shaped(),
-            words(rows, 1, model.vocab // 32),
-            words(rows, model.vocab // 32),
-        )
-    else:
-        function, rest = partial(programs.prefill, runner, sizes, 512, False), (shaped(1),)
+    masks = (shaped(rows, *one, model.vocab // 32, dtype=jnp.uint32) for one in ([1], []))
+    rest = report, shaped(rows), shaped(), *masks
     shardings = listed(1), jax.tree.map(of_state, state), *[whole] * len(rest)
-    donating = jax.jit(function, donate_argnums=1)
+    donating = jax.jit(partial(programs.decode, runner, sizes), donate_argnums=1)
     return compile_for(backend, donating, params, state, *rest, shardings=shardings), params
 
 

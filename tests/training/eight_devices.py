@@ -47,5 +47,6 @@ def train(devices, placement):
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
-    runs = {"one": train(1, "data"), "data": train(8, "data"), "fsdp": train(8, "fsdp")}
+    runs = {name: train(8, name) for name in ("data", "fsdp", "data=4,model=2")}
+    runs["one"] = train(1, "data")
     print(json.dumps(runs))

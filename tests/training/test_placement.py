@@ -25,11 +25,11 @@ from tests.helpers import (
 
 
 @needs_telemetry
-def test_eight_devices_train_as_one_does_and_move_only_weights():
+def test_eight_devices_train_as_one_does_and_fsdp_moves_only_weights():
     runs = json.loads(run_python("-m", "tests.training.eight_devices", cwd=ROOT).stdout)
     one, data, fsdp = runs["one"], runs["data"], runs["fsdp"]
     assert one["losses"][-1] < one["losses"][0] - 0.2
-    for run in (data, fsdp):
+    for run in (data, fsdp, runs["data=4,model=2"]):
         np.testing.assert_allclose(run["losses"], one["losses"], rtol=0, atol=1e-4)
         assert run["compiles"] == 1
     assert data["bytes"] == one["bytes"]

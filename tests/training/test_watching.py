@@ -115,6 +115,7 @@ class Card:
         ("cuda", "6.1", "f32"),
         ("rocm", "gfx942", "bf16"),
         ("metal", "", "f32"),
+        ("tpu", "", "bf16"),
     ],
 )
 def test_the_default_precision_suits_the_card(name, capability, expected):
