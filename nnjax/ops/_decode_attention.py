@@ -1,5 +1,6 @@
 """Attention for one new token a row, over a cache that rows fill to different lengths."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,10 +15,11 @@ from nnjax.ops import _attention, _cudnn
 from nnjax.ops._blockwise import to_scores
 from nnjax.ops._softmax import softmax
 from nnjax.ops.choice import Candidate, Operation, Requested
-from nnjax.ops.common import check_integers, wide_dtype, widen
+from nnjax.ops.common import check_integers, wide_dtype
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
 from nnjax.ops.scoring import MaskFn, Rules, ScoreFn
+from nnjax.runtime.model_axis import model_axis_size
 from pallas_kernels.pairwise import Scoring
 from pallas_kernels.target import current_target
 from pallas_kernels.visibility import Visibility, visible_pairs
@@ -84,14 +86,28 @@ def _by(
 def in_place(
     q: jax.Array, k: jax.Array, v: jax.Array, seen: Visibility, scoring: Scoring
 ) -> jax.Array:
-    """As sums of products. For a matrix product, XLA on a GPU would transpose the whole cache."""
+    """With a device's key-value heads side by side, as they lie in the cache.
+
+    For a product with each head, XLA on a GPU would transpose the whole cache. So a query gets
+    zeros for the other heads' features. That wastes arithmetic, which a step has to spare.
+    """
     (batch, _, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
-    k, v = widen(k)[:, :, :, None], widen(v)[:, :, :, None]  # [batch, keys, kv_heads, 1, dim]
-    products = (widen(q).reshape(batch, 1, kv_heads, -1, dim) * k).sum(axis=4)
-    visible = visible_pairs(seen, scoring, keys)
-    scores = to_scores(jnp.moveaxis(products, 1, 3) * scoring.scale, scoring.score, visible, heads)
-    weights = jnp.moveaxis(softmax(scores, implementation="xla"), 3, 1)
-    return (weights[..., None] * v).sum(axis=1).reshape(q.shape).astype(q.dtype)
+    devices = math.gcd(model_axis_size(), kv_heads)
+    k, v = (x.reshape(batch, keys, devices, -1) for x in (k, v))
+    is_own = np.eye(kv_heads // devices, dtype=bool)[:, None, :, None]
+    grouped = q.reshape(batch, devices, len(is_own), -1, 1, dim)
+    spread = jnp.where(is_own, grouped, 0)  # [batch, devices, kv_heads, group, kv_heads, dim]
+
+    queries = spread.reshape(batch, devices, heads // devices, -1)
+    # With the queries first, XLA would still transpose a cache that is split over devices.
+    products = jnp.einsum(
+        "bdkf,bdhf->bdkh", k.swapaxes(1, 2), queries, preferred_element_type=wide_dtype(q)
+    )
+    products = products.swapaxes(2, 3).reshape(batch, kv_heads, -1, keys) * scoring.scale
+    scores = to_scores(products, scoring.score, visible_pairs(seen, scoring, keys), heads)
+    weights = softmax(scores, implementation="xla").reshape(*queries.shape[:3], keys)
+    mixed = jnp.einsum("bdhk,bkdf->bdhf", weights.astype(v.dtype), v).reshape(spread.shape)
+    return jnp.where(is_own, mixed, 0).sum(axis=4).reshape(q.shape).astype(q.dtype)
 
 
 def _xla(*arguments: Any) -> jax.Array:

@@ -37,8 +37,9 @@ def test_a_1b_decode_step_reads_each_weight_once_and_copies_none(weights, gpu, b
     assert size + cache < report.moved_bytes < 1.07 * (size + cache)
 
 
-def test_a_servers_step_copies_no_cache_and_sorts_no_vocabulary():
-    report, _ = decode_step("bf16", rows=8, capacity=4096)
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_servers_step_copies_no_cache_and_sorts_no_vocabulary(devices):
+    report, _ = decode_step("bf16", rows=8, capacity=4096, devices=devices)
     assert report.temporary_bytes < 64e6
     parts = [part for kernel, _ in report._launches for part in kernel.parts]
     sorts = [part for part in parts if part.opcode == "sort" or "Sort" in part.target]

@@ -44,7 +44,10 @@ def test_every_card_compiles_a_product(gpu):
         (lambda x, n: jnp.sin(x) * 2 + 1, 128),  # fused, so one read and one write
         (lambda x, n: x.sum(), 64),
         (lambda x, n: x[n] + 1, 2),
-        (jax.jit(lambda x, n: x.at[n].set(1.0), donate_argnums=0), 1),
+        (
+            jax.jit(lambda x, n: x.at[n].set(1.0), donate_argnums=0),
+            2,
+        ),  # the old row stays if n is no index
         (lambda x, n: jax.lax.scan(lambda total, row: (total * row, None), x[0], x)[0], 64 * 3 + 2),
     ],
 )
