@@ -12,7 +12,7 @@ from nnjax._tree import Params, map_named, parameter_shapes
 from nnjax.bench._harness import Contestant, Pace, contest
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row
-from nnjax.data import ByteTokenizer
+from nnjax.data import WordTokenizer
 from nnjax.inference import TextSession
 from nnjax.models import Decoder
 from nnjax.planning.cards import card_of
@@ -34,10 +34,11 @@ _DEVICE_READS = 20  # to a wait
 
 def run(plan: BenchPlan, weight_format: str, backend: Backend, text: str) -> Iterator[list[Row]]:
     """The weights are random, which the speed does not depend on. Only they count as read."""
-    source = LLAMA_1B, _random_params(LLAMA_1B), ByteTokenizer()
+    tokenizer = WordTokenizer(("<unk>", *map(str, range(1, LLAMA_1B.vocab))))
+    source = LLAMA_1B, _random_params(LLAMA_1B), tokenizer
     session = TextSession(source, backend, weight_format, tiles=plan.threads)
     tokens = 16 if backend.name == "cpu" else 256
-    call = partial(session.complete, text[:5], max_tokens=tokens, temperature=0, end_ids=())
+    call = partial(session.complete, [1, 2, 3], max_tokens=tokens, temperature=0, end_ids=())
     ours = {f"nnjax {session.implementation}": Contestant(call, "tokens/s", tokens)}
     with ThreadPoolExecutor(plan.threads) as pool:
         peers = {READS: memory_reads(backend, pool, plan.threads)}

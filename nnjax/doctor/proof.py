@@ -177,4 +177,6 @@ def _read_row(backend: str, row: dict[str, Any], *, headline: bool) -> Finding |
     words += [f"{row['share']:.0%} of the ceiling"] if row["share"] else []
     detail = row["reason"] or ", ".join(words) or row["note"]
     name = row["subject"] if headline else f"{row['case']}, {row['subject']}"
-    return Finding(name, "late" if unchecked else row["status"], detail, headline=headline)
+    broke_off = row["subject"] == "nnjax" and row["status"] == "skipped"  # a whole case, not a peer
+    status = "late" if unchecked else "failed" if broke_off else row["status"]
+    return Finding(name, status, detail, headline=headline)

@@ -156,7 +156,8 @@ def _parse(body: str, computations: dict[str, Computation]) -> Computation:
             for dtype, dims in _ARRAY.findall(types)
         ]
         operands = [made[each] for each in _NAME.findall(text.partition(")")[0]) if each in made]
-        callees = [computations[each] for each in _NAME.findall(" ".join(_CALLEES.findall(text)))]
+        called = _NAME.findall(" ".join(_CALLEES.findall(text)))
+        callees = [computations[each] for each in called if each in computations]
         made[name] = Instruction(opcode, results, text, operands, callees)
         if is_root:
             root = made[name]

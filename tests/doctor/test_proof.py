@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from nnjax.bench.row_format import skip
 from nnjax.doctor import proof
 from nnjax.doctor.report import Finding, Proof
 from tests import platforms
@@ -92,6 +93,12 @@ def test_a_gpus_timings_are_stored_and_a_tpu_has_no_kernels():
     [kernels] = [step for step in proof.steps("cuda", Path()) if step.name == "kernels"]
     assert "--save" in kernels.arguments(60)
     assert "kernels" not in [step.name for step in proof.steps("tpu", Path())]
+
+
+def test_a_measurement_that_broke_off_is_no_pass():
+    [step] = [step for step in proof.steps("cuda", Path()) if step.name == "1B decoding"]
+    rows = [skip("bandwidth", name, "cuda", "Why not.") for name in ("nnjax", "torch")]
+    assert [step.read(row.to_json()).status for row in rows] == ["failed", "skipped"]
 
 
 def test_a_failures_text_stays_in_its_cell():
