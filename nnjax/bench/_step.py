@@ -1,7 +1,9 @@
 """A training step beside PyTorch's, and what telemetry adds to one."""
 
 import itertools
+import statistics
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 
 from nnjax import runtime, telemetry
 from nnjax.bench import _errors
-from nnjax.bench._harness import QUICK, Contestant, Pace, contest, race
+from nnjax.bench._harness import QUICK, Contestant, Pace, Timing, contest, race
 from nnjax.bench._peers import TORCH_DEVICES, attempt
 from nnjax.bench.row_format import Row, skip
 from nnjax.data import CharTokenizer, random_windows
@@ -27,6 +29,7 @@ RECIPE = PRESETS["nanogpt-cpu"]
 _PEER_MODES = ("eager", "fused", "fused+bf16", "fused+compiled", "fused+compiled+bf16")
 _TOLERANCE = 2e-2  # nats, which bf16 products stay well within
 Windows = Callable[[int], Any]
+_SCOPE_ROUNDS = 15
 
 
 def run(text: str, backend: Backend, quick: bool) -> list[Row]:
@@ -69,16 +72,30 @@ def telemetry_cost(backend: Backend) -> list[Row]:
     light.note = (
         f"beyond device_put, {(light.seconds - bare.seconds) / plain.seconds:.2%} of a step"
     )
+
+    def under(scope: Callable[[], Any]) -> Callable[[], float]:
+        def timed() -> float:
+            with scope():
+                return race({"": step.call}, Pace(1))[""].median
+
+        return timed
+
+    # A scope is process-wide, so the turns are whole scopes.
+    turns = {
+        "plain": under(nullcontext),
+        "check": under(telemetry.check),
+        "record": under(telemetry.record),
+    }
     try:
-        with telemetry.record():
-            timing = race({"": step.call}, Pace())[""]
+        rounds = [{name: turn() for name, turn in turns.items()} for _ in range(_SCOPE_ROUNDS)]
     except TelemetryError as error:
-        return [*rows, skip("telemetry", "under record()", backend.name, error)]
-    note = f"{timing.median / plain.seconds - 1:.0%} more than the quick step"
-    return [
-        *rows,
-        Row("telemetry", "under record()", backend.name, note=note, **timing.fields("ms")),
-    ]
+        return [*rows, skip("telemetry", "under a scope", backend.name, error)]
+    for name in ("check", "record"):
+        more = statistics.median(each[name] / each["plain"] for each in rounds) - 1
+        timing = Timing.of([each[name] for each in rounds]).fields("ms")
+        note = f"{more:.0%} more than the quick step"
+        rows.append(Row("telemetry", f"under {name}()", backend.name, note=note, **timing))
+    return rows
 
 
 def our_step(

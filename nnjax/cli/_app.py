@@ -13,6 +13,7 @@ from nnjax import __version__
 from nnjax.cli import (
     _bench,
     _chat,
+    _check,
     _doctor,
     _export,
     _generate,
@@ -40,6 +41,7 @@ app.command()(_serve.serve)
 app.command()(_predict.predict)
 app.command()(_inspect.inspect)
 app.command()(_export.export)
+app.command(context_settings=_check.SETTINGS)(_check.check)
 app.command()(_doctor.doctor)
 app.command()(_bench.bench)
 app.add_typer(_lesson.lesson, name="lesson")

@@ -2,7 +2,8 @@
 
 from nnjax.planning._absent import absent_gpus
 from nnjax.planning._compile import compile_for, plan_step
-from nnjax.planning._report import Collective, Report
+from nnjax.planning._report import Report
 from nnjax.planning.cards import CARDS
+from nnjax.telemetry.hlo import Collective
 
 __all__ = ["CARDS", "Collective", "Report", "absent_gpus", "compile_for", "plan_step"]

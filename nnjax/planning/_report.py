@@ -1,39 +1,22 @@
 """What a compiled program needs of each device."""
 
-import re
 from collections import Counter
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from nnjax.planning._traffic import moved_bytes
 from nnjax.planning.cards import card_of
 from nnjax.runtime import Backend
 from nnjax.runtime.memory import describe_memory, device_memory, planned_bytes
 from nnjax.telemetry.counts import format_bytes
-from nnjax.telemetry.hlo import Hlo, Shape
-
-_COLLECTIVE = re.compile(
-    r"((?:ragged-)?all-(?:gather|reduce|to-all)|reduce-scatter|collective-[a-z]+)(?:-start)?"
-)
-
-
-class Collective(NamedTuple):
-    """An exchange between devices. Each gives `arrays`, and that happens `times` in a call."""
-
-    kind: str  # XLA's name, such as all-reduce
-    arrays: tuple[Shape, ...]
-    times: int
-
-    @property
-    def bytes(self) -> int:
-        return self.times * sum(array.bytes for array in self.arrays)
+from nnjax.telemetry.hlo import Hlo
 
 
 class Report(Hlo):
     """A program that was compiled and not run. Every figure is for one device and one call.
 
-    It has the counts of a `telemetry.Program` too: `kernels`, `gemms`, `vendor_gemms` and
-    `custom_kernels`. Print it for a summary.
+    It has the counts of a `telemetry.Program` too: `kernels`, `gemms`, `vendor_gemms`,
+    `custom_kernels` and `collectives`. Print it for a summary.
     """
 
     def __init__(self, compiled: Any, backend: Backend) -> None:
@@ -61,16 +44,6 @@ class Report(Hlo):
         kernel or a library's counts its whole operands.
         """
         return moved_bytes(self._entry)
-
-    @cached_property
-    def collectives(self) -> list[Collective]:
-        """In the order of the program."""
-        return [
-            Collective(kind[1], tuple(x for each in part.operands for x in each.results), times)
-            for kernel, times in self._launches
-            for part in kernel.parts
-            if (kind := _COLLECTIVE.fullmatch(part.opcode))
-        ]
 
     def to_json(self) -> dict[str, Any]:
         """Its figures, with the collectives summed by kind."""

@@ -7,9 +7,9 @@ from nnjax._checks import check_int
 from nnjax._printable import printable
 from nnjax.errors import BudgetError, InputError
 from nnjax.telemetry._events import TRANSFERS
-from nnjax.telemetry._record import record
 from nnjax.telemetry._recording import Recording
 from nnjax.telemetry.reporting import by_line
+from nnjax.telemetry.scopes import record
 
 _KINDS = {
     "uploads": ("upload",),

@@ -1,38 +1,16 @@
-"""What telemetry observes, and the line of the user's code that it is charged to."""
+"""What telemetry observes."""
 
-import linecache
-import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from types import FrameType
+from typing import Any, NamedTuple
 
 from nnjax.telemetry._programs import Program
+from nnjax.telemetry._recompiles import Cause
+from nnjax.telemetry.non_finite import Origin
+from nnjax.telemetry.sources import Source
 
 TRANSFERS = ("upload", "readback", "copy")
-_LIBRARIES = sys.stdlib_module_names | {"flax", "jax", "jaxlib", "nnjax", "numpy", "optax"}
-
-
-@dataclass(frozen=True, order=True)
-class Source:
-    """A line of code."""
-
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        # A notebook's cell runs under a made-up file name.
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        if shell is not None and (cell := shell.compile.format_code_name(self.file)):
-            return f"{cell[1]}:{self.line}"
-        path = Path(self.file)
-        inside = path.is_relative_to(Path.cwd())
-        return f"{path.relative_to(Path.cwd()) if inside else path}:{self.line}"
-
-    @property
-    def code(self) -> str:
-        """The line's text, if its file or notebook cell can be read."""
-        return linecache.getline(self.file, self.line).strip()
+WATCHED_RUNS = 6  # of each program, in which its arguments are looked at
 
 
 @dataclass(frozen=True)
@@ -61,16 +39,29 @@ class Event:
     program: Program | None = None
 
 
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """A frame and its callers, from the innermost."""
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+class Passed(NamedTuple):
+    """An array that a program was called with."""
+
+    name: str
+    array: Any
+    donated: bool
+    reused: bool
 
 
-def users_line() -> Source:
-    """The innermost caller outside JAX, nnjax and the like; failing that, the outermost."""
-    for frame in stack(sys._getframe()):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
-            break
-    return Source(frame.f_code.co_filename, frame.f_lineno)
+class Call(NamedTuple):
+    arguments: Sequence[Passed]
+    results: Sequence[Any]
+
+
+class Facts(NamedTuple):
+    """What else was observed of an event. It is tallied at once, and never kept."""
+
+    seconds: float = 0  # that the host spent on it
+    waited: float = 0  # for the device, before a read
+    unasked: bool = False  # the wait is a library's own
+    fingerprint: int | None = None  # of an upload's data
+    constant: bool = False  # the upload is of an array that is compiled into a program
+    eager: bool = False  # the program is one operation of a library's, run outside jit
+    cause: Cause | None = None
+    call: Call | None = None
+    non_finite: Origin | None = None

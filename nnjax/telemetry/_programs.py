@@ -28,7 +28,29 @@ class Program(Hlo):
     @property
     def temporary_bytes(self) -> int:
         """The scratch memory that XLA plans for one run."""
-        return self._executable.get_compiled_memory_stats().temp_size_in_bytes
+        return self._memory.temp_size_in_bytes
+
+    @property
+    def argument_bytes(self) -> int:
+        return self._memory.argument_size_in_bytes
+
+    @property
+    def result_bytes(self) -> int:
+        return self._memory.output_size_in_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        """Its arguments, its scratch, and the results that take no donated argument's place."""
+        reused = self._memory.alias_size_in_bytes
+        return self.argument_bytes + self.result_bytes - reused + self.temporary_bytes
+
+    @cached_property
+    def _memory(self) -> Any:
+        return self._executable.get_compiled_memory_stats()
+
+    @property
+    def _devices(self) -> int:
+        return len(self._executable.local_devices())
 
     @cached_property
     def _aliased_arguments(self) -> set[int]:

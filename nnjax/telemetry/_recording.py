@@ -6,15 +6,27 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
 from nnjax.telemetry import reporting
-from nnjax.telemetry._events import TRANSFERS, Event, Source
+from nnjax.telemetry._diagnosis import Diagnosis
+from nnjax.telemetry._events import TRANSFERS, Event
 from nnjax.telemetry._programs import Program
+from nnjax.telemetry._tally import Tally
+from nnjax.telemetry.sources import Source
 
 JSON_VERSION = 1
 _TOTALS = (
     *("uploads", "upload_bytes", "readbacks", "readback_bytes", "copies", "copy_bytes", "implicit"),
     *("syncs", "compiles", "executions", "allocations", "allocated_bytes"),
 )
-_STATIC = ("kernels", "gemms", "vendor_gemms", "custom_kernels", "temporary_bytes")
+_STATIC = (
+    "kernels",
+    "gemms",
+    "vendor_gemms",
+    "custom_kernels",
+    "temporary_bytes",
+    "argument_bytes",
+    "result_bytes",
+    "peak_bytes",
+)
 
 
 class Live(NamedTuple):
@@ -49,6 +61,14 @@ class Recording:
     events: list[Event] = field(default_factory=list)
     refused: list[Event] = field(default_factory=list)
     survivors: dict[Source, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._tally = Tally()
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        """The findings that `check` would give."""
+        return Diagnosis(self._tally)
 
     def of(self, *kinds: str) -> list[Event]:
         """The events of these kinds."""

@@ -2,14 +2,16 @@
 
 import importlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
 
 from nnjax.errors import TelemetryError
+from nnjax.telemetry._events import Facts
 
 _OLDEST = (0, 10)
 _lock, _passed = threading.Lock(), False
@@ -30,37 +32,56 @@ def self_test() -> list[str]:
 def verified_hooks() -> Any:
     """The module of hooks, once it has passed."""
     global _passed
-    try:
+    hooks = load_hooks()
+    with cannot_see(), _lock:
+        if not _passed:
+            with ThreadPoolExecutor(1) as fresh:  # free of the caller's traces and settings
+                fresh.submit(_run_controls, hooks).result()
+            _passed = True
+    return hooks
+
+
+def load_hooks() -> Any:
+    with cannot_see():
         if jax.__version_info__ < _OLDEST:
             raise LookupError("it needs jax 0.10 or newer")
-        hooks = importlib.import_module("nnjax.telemetry.hooks")
-        with _lock:
-            if not _passed:
-                with ThreadPoolExecutor(1) as fresh:  # free of the caller's traces and settings
-                    fresh.submit(_run_controls, hooks).result()
-                _passed = True
+        return importlib.import_module("nnjax.telemetry.hooks")
+
+
+@contextmanager
+def cannot_see() -> Iterator[None]:
+    """Around code that fails if JAX has changed."""
+    try:
+        yield
     except Exception as error:
         raise TelemetryError(
             f"Telemetry cannot see into jax {jax.__version__}: {error}. It will not report zeros. "
             "Use jax 0.10 to 0.12, or a newer nnjax."
         ) from error
-    return hooks
 
 
 class _Witness:
     """Keeps a word for each event of the thread that made it."""
 
+    own, counts_donations, seeks_nans = frozenset[str](), True, False
+
     def __init__(self) -> None:
         self.thread, self.heard = threading.get_ident(), list[str]()
 
     def permit(self, kind: str, detail: str, nbytes: int) -> None:
-        self.note("guarded")
+        self.note("guarded", (), Facts())
         raise PermissionError
 
-    def note(self, kind: str, made: Sequence[jax.Array] = (), **fields: Any) -> None:
+    def adopt(self, made: Sequence[jax.Array]) -> None:
+        if threading.get_ident() == self.thread:
+            self.heard += ["array"] * len(made)
+
+    def note(self, kind: str, made: Sequence[jax.Array], facts: Facts, **fields: Any) -> None:
         if threading.get_ident() == self.thread:
             self.heard.append(f"implicit {kind}" if fields.get("implicit") else kind)
             self.heard += ["cause"] * ("the shape of x" in fields.get("detail", ""))
+            self.heard += ["static"] * ("argument n went from 1 to 2" in fields.get("detail", ""))
+            self.heard += ["constant"] * facts.constant
             self.heard += ["kernels"] * ("program" in fields and fields["program"].kernels > 0)
 
 
@@ -69,12 +90,23 @@ def _guarded_read(f: Any, x: jax.Array) -> None:
         np.array_equal(x, 0)
 
 
+def _change_a_static(f: Any, x: jax.Array) -> None:
+    power = jax.jit(lambda x, n: x**n, static_argnums=1)
+    for n in (1, 2):
+        power.lower(x, n).compile()
+
+
+def _close_over_an_array(f: Any, x: jax.Array) -> None:
+    table = np.zeros(2**18, np.int32)
+    jax.jit(lambda x: x + jax.numpy.asarray(table)[0]).lower(x).compile()
+
+
 _HOST = np.ones(2, np.float32)
 # Each takes a warm jitted function and a fresh array.
 _CONTROLS: dict[str, tuple[Callable[[Any, jax.Array], object], str]] = {
-    "device_put": (lambda f, x: jax.device_put(_HOST), "upload"),
+    "device_put": (lambda f, x: jax.device_put(_HOST), "upload, array"),
     "a host argument": (lambda f, x: f(_HOST), "implicit upload, execution, kernels"),
-    "a copy": (lambda f, x: jax.device_put(x, may_alias=False), "copy"),
+    "a copy": (lambda f, x: jax.device_put(x, may_alias=False), "copy, array"),
     "device_get": (lambda f, x: jax.device_get(x), "readback"),
     "tolist": (lambda f, x: x.tolist(), "implicit readback"),
     "np.asarray": (lambda f, x: np.asarray(x), "implicit readback"),
@@ -83,6 +115,8 @@ _CONTROLS: dict[str, tuple[Callable[[Any, jax.Array], object], str]] = {
     "a wait for two": (lambda f, x: jax.block_until_ready([x, x]), "sync"),
     "warm calls": (lambda f, x: f(f(x)), "execution, kernels, execution, kernels"),
     "a recompile": (lambda f, x: f.lower(_HOST[:1]).compile(), "compile, cause"),
+    "a static argument": (_change_a_static, "compile, compile, static"),
+    "a large constant": (_close_over_an_array, "implicit upload, constant, compile"),
 }
 
 

@@ -28,6 +28,13 @@ class Counts:
         )
 
 
+def format_seconds(seconds: float) -> str:
+    """A duration, such as `1.5 ms`."""
+    if seconds >= 1 or not seconds:
+        return f"{seconds:,.1f} s"
+    return f"{1e3 * seconds:.1f} ms" if seconds >= 1e-3 else f"{1e6 * seconds:.0f} us"
+
+
 def format_bytes(size: float) -> str:
     """A size in decimal units, such as `1.5 MB`."""
     for power, unit in ((12, "TB"), (9, "GB"), (6, "MB"), (3, "kB")):

@@ -18,6 +18,9 @@ _BOOKKEEPING = {
     *("add-dependency", "after-all", "bitcast", "constant", "get-tuple-element"),
     *("opt-barrier", "parameter", "tuple"),
 }
+_COLLECTIVE = re.compile(
+    r"((?:ragged-)?all-(?:gather|reduce|to-all)|reduce-scatter|collective-[a-z]+)(?:-start)?"
+)
 # ROCm's GEMMs go by cuBLAS's name too.
 _VENDOR = re.compile(r'"__(cublas|onednn|xnn|ynn)')
 
@@ -83,6 +86,19 @@ class Instruction:
         return int(known[1]) if known else 1
 
 
+class Collective(NamedTuple):
+    """An exchange between devices. Each gives `arrays`, and that happens `times` in a call."""
+
+    kind: str  # XLA's name, such as all-reduce
+    arrays: tuple[Shape, ...]
+    times: int
+    origin: str  # the operation that it serves, as JAX names it
+
+    @property
+    def bytes(self) -> int:
+        return self.times * sum(array.bytes for array in self.arrays)
+
+
 class Computation(NamedTuple):
     instructions: list[Instruction]
     root: Instruction
@@ -120,6 +136,18 @@ class Hlo:
         """Other calls out of XLA, by their target: Pallas, cuDNN, LAPACK, FFI, host callbacks."""
         parts = (part for kernel, _ in self._launches for part in kernel.parts)
         return dict(Counter(part.target for part in parts if part.target and not part.multiplies))
+
+    @cached_property
+    def collectives(self) -> list[Collective]:
+        """In the order of the program."""
+        found = []
+        for kernel, times in self._launches:
+            for part in kernel.parts:
+                if kind := _COLLECTIVE.fullmatch(part.opcode):
+                    arrays = tuple(array for each in part.operands for array in each.results)
+                    origin = "".join(re.findall(r'op_name="(.*?)"', part.text)[:1])
+                    found.append(Collective(kind[1], arrays, times, origin))
+        return found
 
     @cached_property
     def _launches(self) -> list[tuple[Instruction, int]]:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnjax._printable import printable
-from nnjax.telemetry._events import TRANSFERS, Event, Source
+from nnjax.telemetry._events import TRANSFERS, Event
 from nnjax.telemetry.counts import format_bytes
+from nnjax.telemetry.sources import Source
 
 if TYPE_CHECKING:
     from nnjax.telemetry._recording import Recording
@@ -107,17 +108,19 @@ def _lines(events: Iterable[Event], refused: Iterable[Event]) -> list[_Line]:
     ]
 
 
-_STATIC_NOTE = "* Static, for one run on one device: a loop's body counts once."
+_STATIC_NOTE = (
+    "* Static, for one run on one device: a loop's body counts once. The peak includes arguments."
+)
 
 
 def _programs(seen: "Recording") -> list[tuple[str, ...]]:
-    head = ("program", "runs", "kernels*", "GEMMs*", "vendor*", "custom*", "temporary*", "donation")
+    head = ("program", "runs", "kernels*", "GEMMs*", "vendor*", "custom*", "peak*", "donation")
     return [head] + [
         (
             program.name,
             *(f"{n:,}" for n in (runs.executions, program.kernels, program.gemms)),
             *(f"{n:,}" for n in (program.vendor_gemms, sum(program.custom_kernels.values()))),
-            format_bytes(program.temporary_bytes),
+            format_bytes(program.peak_bytes),
             f"{runs.reused:,} of {runs.donated:,} reused" if runs.donated else "none",
         )
         for program, runs in seen.programs.items()

@@ -15,7 +15,9 @@ if "pytest" in sys.modules:  # `check_model` needs no pytest
         budget,
         pytest_addoption,
         pytest_generate_tests,
+        pytest_runtest_call,
         pytest_sessionstart,
+        pytest_terminal_summary,
     )
 
     __all__ += ["backend", "budget"]

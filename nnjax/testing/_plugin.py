@@ -1,7 +1,8 @@
-"""The `backend` and `budget` fixtures, and the `--backend` option."""
+"""The `backend` and `budget` fixtures, and the options `--backend` and `--nnjax-check`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import jax
 import pytest
@@ -9,6 +10,8 @@ import pytest
 from nnjax import telemetry
 from nnjax.errors import BackendError
 from nnjax.runtime import BACKENDS, select_backend
+
+_FINDINGS = "nnjax_check"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -19,6 +22,40 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Run on this backend, and fail if it is absent. May be repeated. "
         "By default every backend is tried, and an absent one is skipped.",
     )
+    parser.addoption(
+        "--nnjax-check",
+        action="store_true",
+        help="Diagnose each test's JAX code, as `nnjax check` does, and list the findings.",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
+    if not item.config.getoption("nnjax_check"):
+        return (yield)
+    with telemetry.check() as diagnosis:
+        try:
+            return (yield)
+        finally:  # a report's properties come back from parallel workers too
+            text = str(diagnosis) if diagnosis.findings else ""
+            item.user_properties.append((_FINDINGS, text))
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    if not terminalreporter.config.getoption("nnjax_check"):
+        return
+    checked = {
+        report.nodeid: text
+        for reports in terminalreporter.stats.values()
+        for report in reports
+        for name, text in getattr(report, "user_properties", ())
+        if name == _FINDINGS
+    }
+    found = {test: text for test, text in checked.items() if text}
+    terminalreporter.section("nnjax check")
+    for test, text in found.items():
+        terminalreporter.write_line(f"{test}: {text}\n")
+    terminalreporter.write_line(f"{len(found)} of the {len(checked)} tests checked have findings.")
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:

@@ -13,11 +13,12 @@ import optax
 from nnjax import runtime
 from nnjax._checks import check_int
 from nnjax._tree import Tree, named_leaves, restore
-from nnjax.errors import CheckpointError, InputError, NonFiniteError
+from nnjax.errors import CheckpointError, InputError
 from nnjax.runtime import Backend
 from nnjax.runtime.cluster import largest
 from nnjax.runtime.memory import memory_explained, planned_bytes, require_room
 from nnjax.telemetry import Counts
+from nnjax.training._post_mortem import RecentBatches, diverged
 from nnjax.training._state import TrainState, init_state
 from nnjax.training._step import LossFn, Metrics, make_step
 from nnjax.training.layout import state_layout, take_devices
@@ -112,7 +113,7 @@ def fit(
 
     Raises:
         NonFiniteError: at the first logging point after a loss or gradient that is not finite,
-            before `callback` can save anything.
+            before `callback` can save anything. It names the operation where that arose.
         OutOfMemoryError: naming the arguments that help.
 
     >>> def loss_fn(params, batch, key):
@@ -156,12 +157,15 @@ def fit(
     )
 
     feed = _feed(batches, range(run.step, steps), run)
-    batch = next(feed, _END)
+    batch, recent = next(feed, _END), RecentBatches()
     logged_step, logged_time = run.step, time.perf_counter()
 
     def log(metrics: Metrics) -> None:
         nonlocal logged_step, logged_time
-        row = _read(run, metrics)
+        row, diverged_at = _read(run, metrics)
+        if diverged_at:
+            raise diverged(step_fn, run.params, run.state, diverged_at, recent)
+        recent.clear()
         seconds = (time.perf_counter() - logged_time) / (run.step - logged_step)
         run.history.append(row | {"step": run.step, "step_seconds": seconds})
         for call in callbacks:
@@ -180,6 +184,7 @@ def fit(
         with jax.transfer_guard("disallow"):
             run.params, run.state, metrics = step_fn(run.params, run.state, batch)
         run.step += 1
+        recent.add(run.step, batch)
         logging = run.step % log_every == 0 or not run.history
         # A callback may ask to stop, so at a logging point the question comes after them.
         asks_later = logging and should_stop is not None
@@ -259,14 +264,9 @@ def _feed(batches: Batches, steps: range, run: Run) -> Iterator[Tree]:
         yield batch
 
 
-def _read(run: Run, metrics: Metrics) -> Metrics:
-    """Wait for the step and fetch its metrics, unless the run has diverged."""
+def _read(run: Run, metrics: Metrics) -> tuple[Metrics, int]:
+    """Wait for the step. Fetch its metrics, and the step at which the run diverged, or 0."""
     with runtime.batch(run.backend, counts=run.telemetry) as boundary:
         fetched = boundary.fetch((metrics, run.state.diverged_at))
     metrics, diverged_at = fetched.value
-    if diverged_at:
-        raise NonFiniteError(
-            f"The loss or its gradient was not finite at step {diverged_at}. Lower the learning "
-            "rate, and check the batches for NaN and for ids outside the vocabulary."
-        )
-    return jax.tree.map(lambda x: x.item() if x.ndim == 0 else x, metrics)
+    return jax.tree.map(lambda x: x.item() if x.ndim == 0 else x, metrics), int(diverged_at)

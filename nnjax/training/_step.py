@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Sharding
 
 from nnjax._checks import check_int, check_number
-from nnjax._tree import Tree, map_named
+from nnjax._tree import Tree, map_named, named_leaves
 from nnjax.errors import InputError
 from nnjax.runtime.backend import targeting
 from nnjax.runtime.gathering import call_gathered
@@ -50,7 +50,7 @@ def make_step(
             training it is `backend.sharded((params, state))`. Kernels are chosen for its devices.
 
     The metrics are the loss function's, with `loss` and `grad_norm` (before clipping) added, and
-    `loss_scale` if the state has one.
+    `loss_scale` if the state has one. From the step in `state.diverged_at`, the parameters stay.
 
     >>> from nnjax.training import init_state
     >>> optimizer, params = optax.sgd(0.25), {"w": jnp.array(1.0)}
@@ -116,11 +116,31 @@ def make_step(
 
         finite &= jnp.isfinite(metrics["loss"])
         diverged_at = jnp.where(finite | (state.diverged_at > 0), state.diverged_at, state.step + 1)
+        # A run that has diverged keeps the weights on which it did, so that `fit` can say where.
+        updated = _unless(diverged_at > 0, trained, updated)
+        model_state = _unless(diverged_at > 0, state.model_state, model_state)
         state = TrainState(moments, state.step + 1, state.key, diverged_at, model_state, scale)
         return fixed.restore(updated), state, metrics
 
     results = (*sharding, whole) if isinstance(sharding, tuple) else sharding
     return jax.jit(step, donate_argnums=(0, 1) if donate else (), out_shardings=results)
+
+
+def _unless(stopped: jax.Array, old: Tree, new: Tree) -> Tree:
+    """`new`, or `old` if `stopped`. A model's state may change its form in the first step."""
+    before = named_leaves(old)
+
+    def choose(name: str, leaf: Any) -> Any:
+        kinds = [
+            (getattr(x, "shape", None), getattr(x, "dtype", None)) for x in (before.get(name), leaf)
+        ]
+        return (
+            jnp.where(stopped, before[name], leaf)
+            if name in before and kinds[0] == kinds[1]
+            else leaf
+        )
+
+    return map_named(choose, new)
 
 
 def _times(tree: Tree, factor: jax.Array) -> Tree:

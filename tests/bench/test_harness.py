@@ -29,7 +29,7 @@ def test_compiling_warming_up_and_counting_stay_out_of_the_timings(monkeypatch):
     monkeypatch.setattr(_harness, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
 
     def call():
-        calls.append(bool(telemetry._record._scopes._open))
+        calls.append(bool(telemetry.scopes._scopes._open))
         clock[0] += 100 if len(calls) == 1 else 50 if calls[-1] or len(calls) % 2 == 0 else 2
         jax.device_get(jax.device_put(x))
 

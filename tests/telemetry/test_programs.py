@@ -30,7 +30,7 @@ W, X = normal(3), normal(2, 3)
             "the placement of x went from uncommitted to cpu:1",
         ),
         (lambda: {"params": {"w": W, "b": W}}, "params['b'] is new"),
-        (lambda: {"power": 3}, "the same arrays: a static argument"),
+        (lambda: {"power": 3}, "the static argument power went from 2 to 3"),
     ],
 )
 @pytest.mark.parametrize("warmed", ["before the scope", "inside"])
@@ -49,6 +49,8 @@ def test_a_recompile_names_its_argument(change, cause, warmed):
         step(*usual.values())
     details = [event.detail for event in seen.of("compile")]
     assert details[:-1] == [f"jit({name}): first compilation"] * (warmed == "inside")
+    if warmed != "inside" and "static" in cause:  # JAX's cache gives only the earlier arrays
+        cause = "a static argument or a setting changed; now power is 3"
     assert details[-1].startswith(f"jit({name}): {cause}")
 
 

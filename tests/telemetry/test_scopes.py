@@ -45,10 +45,12 @@ def test_scopes_nest_and_strictness_stays_with_its_scope(backend):
 @needs_telemetry
 @pytest.mark.parametrize("fails", [False, True])
 def test_jax_is_left_exactly_as_it_was(fails):
-    from nnjax.telemetry import hooks
+    from jax._src import array, dispatch, pjit
+    from jax._src.interpreters import pxla
+    from jax._src.lib import _jax, xla_client
 
-    owners = [hooks._Array, hooks.pxla, hooks.pxla.ExecuteReplicated, hooks.pjit, hooks._jax]
-    owners += [hooks.xla_client, hooks.dispatch.RuntimeTokenSet]
+    owners = [array.ArrayImpl, pxla, pxla.ExecuteReplicated, pjit, _jax]
+    owners += [xla_client, dispatch, dispatch.RuntimeTokenSet]
 
     def state():
         listeners = jax._src.monitoring.get_event_duration_listeners()
@@ -134,6 +136,7 @@ def test_a_call_that_straddles_the_edge_of_a_scope_spoils_nothing(began):
         ("watch_uploads_and_copies", "device_put"),
         ("watch_waits", "a wait"),
         ("watch_compilations", "a recompile"),
+        ("note_constants", "a large constant"),
         ("watch_executions", "a host argument"),
         ("leave_the_fast_path", "a host argument"),
     ],
@@ -144,21 +147,22 @@ def test_a_hook_that_jax_bypasses_fails_the_self_test(monkeypatch, hook, unseen)
     if hook == "hide_the_buffer_protocol" and jax.default_backend() != "cpu":
         pytest.skip("Only a CPU array has the buffer protocol")
     monkeypatch.setattr(_self_test, "_passed", False)
-    monkeypatch.setattr(hooks._Hooks, hook, lambda self: None)
+    [owner] = [each for each in hooks._patching.Hooks.__subclasses__() if hook in vars(each)]
+    monkeypatch.setattr(owner, hook, lambda *_: None)
     with pytest.raises(TelemetryError, match=f"cannot see into jax.*for {unseen} it"), record():
         pytest.fail("a blind scope opened")
 
 
 @needs_telemetry
 def test_a_name_that_jax_has_moved_raises_and_leaves_no_hook_behind(monkeypatch):
-    from nnjax.telemetry import hooks
+    from nnjax.telemetry.hooks._transfers import ArrayImpl, xla_client
 
-    value = vars(hooks._Array)["_value"]
+    value = vars(ArrayImpl)["_value"]
     monkeypatch.setattr(_self_test, "_passed", False)
-    monkeypatch.delattr(hooks.xla_client, "batched_block_until_ready")
+    monkeypatch.delattr(xla_client, "batched_block_until_ready")
     with pytest.raises(TelemetryError, match="batched_block_until_ready"):
         telemetry.self_test()
-    assert vars(hooks._Array)["_value"] is value
+    assert vars(ArrayImpl)["_value"] is value
 
 
 def test_an_old_jax_is_told_what_it_needs(monkeypatch):
@@ -167,7 +171,10 @@ def test_an_old_jax_is_told_what_it_needs(monkeypatch):
         pytest.fail("a blind scope opened")
 
 
-def test_one_module_holds_the_private_names_of_jax():
+def test_two_places_hold_the_private_names_of_jax():
     private = re.compile(r"\bjax\._[a-z]|(from|import) jaxlib|\._(base_array|device_assignment)")
-    users = [p.name for p in (ROOT / "nnjax").rglob("*.py") if private.search(p.read_text("utf-8"))]
-    assert users == ["hooks.py"]
+    users = [p for p in (ROOT / "nnjax").rglob("*.py") if private.search(p.read_text("utf-8"))]
+    assert {"hooks" if p.parent.name == "hooks" else p.name for p in users} == {
+        "hooks",
+        "_absent.py",
+    }

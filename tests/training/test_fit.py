@@ -165,7 +165,7 @@ def test_a_non_finite_loss_between_logging_points_stops_the_run_before_any_callb
         return pull(params, 1.0, key) + batch  # the gradient stays finite, so the loss recovers
 
     logged = []
-    with pytest.raises(NonFiniteError, match="at step 13"):
+    with pytest.raises(NonFiniteError, match=r"at step 13\. First, NaN came in with batch"):
         fit(
             lambda step: np.nan if step == 12 else 0.0,
             30,

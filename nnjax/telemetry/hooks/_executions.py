@@ -1,0 +1,168 @@
+"""Seeing each run of a program: its arguments, its donations and its results."""
+
+import itertools
+import sys
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import jax
+from jax._src.interpreters import pxla
+from jax._src.lib import _jax
+
+from nnjax.telemetry._events import WATCHED_RUNS, Call, Facts, Passed
+from nnjax.telemetry._programs import Program
+from nnjax.telemetry.hooks._lowering import Lowering
+from nnjax.telemetry.hooks._patching import (
+    Hooks,
+    address,
+    disallowed,
+    physical,
+    shards_of,
+)
+from nnjax.telemetry.non_finite import INFINITY, NAN, Origin, first_non_finite, flaw_of
+from nnjax.telemetry.sources import stack
+
+# A warm jit call never leaves C++, where nothing can be hooked. This setting is part of that fast
+# path's cache key but not of tracing's: a new value hides the warm entries, without tracing or
+# compiling anything again, and the old value brings them back.
+_dispatch_key = _jax.config.Config("nnjax_dispatch_key", 0, include_in_jit_key=True)
+_unused_keys = itertools.count(1)
+
+
+@dataclass
+class _Executable:
+    program: Program
+    eager: bool
+    runs: int = 0
+    makes_infinity: bool = False  # on purpose, as a mask does
+
+
+class Executions(Hooks):
+    def install(self) -> None:
+        self.watch_executions()
+        self.leave_the_fast_path()
+
+    def watch_executions(self) -> None:
+        executables: weakref.WeakKeyDictionary[Any, _Executable] = weakref.WeakKeyDictionary()
+
+        @self.around(pxla.ExecuteReplicated, "__call__")
+        def execute(original: Any, call: Any, *arguments: Any) -> Any:
+            lowering, self.thread.lowering = self.lowering_of(call.name), None
+            if self.muted:
+                return original(call, *arguments)
+            if (known := executables.get(call)) is None:
+                program = Program(call.name, call.xla_executable)
+                known = executables[call] = _Executable(program, bool(lowering and lowering.eager))
+            callback = f"a host callback in {call.name}"
+            if call.has_host_callbacks and disallowed("readback"):
+                self.observer.permit("readback", callback, 0)
+
+            known.runs += 1
+            watched = known.runs <= WATCHED_RUNS and not known.eager
+            seeks = self.observer.seeks_nans
+            passed: list[Passed] = []
+            if watched or seeks or self.observer.counts_donations:
+                passed = _passed(call, arguments, lowering, known.program, named=watched or seeks)
+            donated = [{*map(address, shards_of(p.array))} if p.donated else set() for p in passed]
+            inputs = self.spare_copies(passed) if seeks else []
+
+            started = time.perf_counter()
+            results = original(call, *arguments)
+            seconds = time.perf_counter() - started
+
+            made = [physical(x) for x in results if shards_of(x)]
+            shards, offered = [shard for x in made for shard in x._arrays], set().union(*donated)
+            # Asking for an address waits for the program, so it is done only after a donation.
+            taken = offered & {*map(address, shards)} if offered else offered
+            new = [shard for shard in shards if address(shard) not in taken] if taken else shards
+            facts = Facts(seconds, eager=known.eager)
+            if watched:
+                pairs = zip(passed, donated, strict=True)
+                passed = [p._replace(reused=bool(own & taken)) for p, own in pairs]
+                facts = facts._replace(call=Call(passed, results))
+            if seeks:
+                facts = facts._replace(non_finite=self.seek(known, lowering, passed, inputs, made))
+            self.observer.note(
+                "execution",
+                made,
+                facts,
+                detail=call.name,
+                program=known.program,
+                bytes=sum(shard.nbytes for shard in new) if passed else 0,
+                allocations=len(new),
+                donated=len(offered),
+                reused=len(shards) - len(new),
+            )
+            if call.has_host_callbacks:
+                self.observer.note("readback", (), Facts(), detail=callback, implicit=True)
+            return results
+
+    def spare_copies(self, passed: Sequence[Passed]) -> list[Any]:
+        """The arguments, as they will still be after the call."""
+        with self.muting(), jax.transfer_guard("allow"):
+            return [
+                jax.device_put(p.array, may_alias=False) if p.donated else p.array for p in passed
+            ]
+
+    def seek(
+        self,
+        known: _Executable,
+        lowering: Lowering | None,
+        passed: Sequence[Passed],
+        inputs: Sequence[Any],
+        results: Sequence[Any],
+    ) -> Origin | None:
+        """The origin of a NaN or an infinity in the results, unless it is the program's own."""
+        with self.muting(), jax.transfer_guard("allow"):
+            flaws = {flaw_of(x) for x in results if x.is_fully_addressable}
+            if not flaws - {None, INFINITY if known.makes_infinity else None}:
+                return None
+            unknown = Origin(
+                NAN if NAN in flaws else INFINITY, "an operation that cannot be replayed"
+            )
+            if lowering is None or lowering.has_refs:
+                return unknown
+            try:
+                names = [each.name for each in passed]
+                origin = first_non_finite(lowering.jaxpr, inputs, names, own=self.observer.own)
+            except Exception:  # the program must go on, whatever the replay meets
+                return unknown
+        known.makes_infinity = origin is None
+        if origin and known.eager:  # its trace is an earlier caller's
+            return replace(origin, source=None)
+        return origin or (unknown if NAN in flaws else None)
+
+    def leave_the_fast_path(self) -> None:
+        # A call that another thread began under the old key must still store its fast path.
+        begun = set(map(_dispatching, sys._current_frames().values())) - {None}
+
+        @self.around(pxla, "MeshExecutableFastpathData")
+        def fast_path(original: Any, *a: Any, **k: Any) -> Any:
+            return original(*a, **k) if _dispatching(sys._getframe()) in begun else None
+
+        # And one that outlasts the hooks stores it under a key that is never used again.
+        _dispatch_key.set_global(next(_unused_keys))
+        self.undo.callback(_dispatch_key.set_global, 0)
+
+
+def _passed(
+    call: Any, arguments: Sequence[Any], lowering: Lowering | None, program: Program, named: bool
+) -> list[Passed]:
+    kept = [arguments[i] for i in sorted(call.kept_var_idx)]
+    if lowering is None:  # compiled ahead of time
+        aliased = program._aliased_arguments
+        return [Passed(f"argument {n}", x, n in aliased, False) for n, x in enumerate(kept)]
+    donated = lowering.donated
+    arrays = kept if lowering.pruned else arguments
+    arrays = arrays[len(arrays) - len(donated) :]  # the flags leave out constants, which come first
+    names = lowering.names if named else [""] * len(donated)
+    return [Passed(*each, False) for each in zip(names, arrays, donated, strict=True)]
+
+
+def _dispatching(frame: FrameType) -> FrameType | None:
+    """The innermost jit call that has left the fast path."""
+    return next((f for f in stack(frame) if f.f_code.co_name.endswith("cache_miss")), None)
