@@ -1,4 +1,4 @@
-"""Large arrays that a jitted function closes over, and that are so compiled into its program."""
+"""Large arrays that a jitted function closes over, and that JAX fixes into its program."""
 
 import inspect
 import math

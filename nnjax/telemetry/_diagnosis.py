@@ -74,9 +74,12 @@ class Diagnosis:
         if not tally.sites:
             return {}
         compiles = [site for site in tally.sites.values() if site.kind == "compile"]
-        compiling = f"compiled {sum(site.count for site in compiles):,} programs in "
-        compiling += format_seconds(sum(site.seconds for site in compiles))
-        lines = {"run": f"{format_seconds(rules.seconds)}, and {compiling}"}
+        count, seconds = (
+            sum(site.count for site in compiles),
+            sum(site.seconds for site in compiles),
+        )
+        compiling = f"{count:,} compilation{'s' * (count != 1)} took {format_seconds(seconds)}"
+        lines = {"run": f"{format_seconds(rules.seconds)}; {compiling}"}
         if step := rules.step:
             before = format_seconds(tally.functions[step].second_run - tally.started)
             lines["loop"] = (

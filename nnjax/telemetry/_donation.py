@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from nnjax.telemetry._constants import size_of
 from nnjax.telemetry._events import Call
 
+HELD = "something else still holds its buffer"
+
 
 class Waste(NamedTuple):
     """An array whose memory a result did not take."""
@@ -31,7 +33,7 @@ def unreused(call: Call) -> list[Waste]:
     for name, array, donated, reused in call.arguments:
         if not donated or reused:
             continue
-        (dtype, shape), reason = _kind(array), "something else still holds its buffer"
+        (dtype, shape), reason = _kind(array), HELD
         if places[dtype, shape] <= 0:
             reason = f"no result is left that is {dtype}{list(shape)}"
         places[dtype, shape] -= 1

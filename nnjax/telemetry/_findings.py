@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from nnjax.telemetry._donation import Waste
+from nnjax.telemetry._donation import HELD, Waste
 from nnjax.telemetry._tally import Site, Tally
 from nnjax.telemetry.counts import format_bytes, format_seconds
 from nnjax.telemetry.sources import Source
@@ -41,7 +41,7 @@ class Finding:
             `non_finite`, `collective` or `resharding`.
         count: how often it happened.
         seconds, bytes: what it cost, as time lost or as memory taken or moved. One may be 0.
-        share: that cost as a part of the run's time or of its largest program's memory.
+        share: that cost as a part of the run's time or of its peak of memory.
     """
 
     kind: str
@@ -59,6 +59,8 @@ class Finding:
         parts += [format_bytes(self.bytes)] if self.bytes else []
         if self.seconds:
             parts.append(f"{format_seconds(self.seconds)}, {self.share:.1%} of the run")
+        elif self.bytes and self.kind != "collective":
+            parts.append(f"{self.share:.0%} of the memory")
         return ", ".join(parts)
 
 
@@ -104,7 +106,8 @@ class Rules:
         self, kind: str, at: Source, message: str, remedy: str, count: int, size: int
     ) -> Finding:
         peaks = (function.program.peak_bytes for function in self.tally.functions.values())
-        share = size / (size + max(peaks, default=0))
+        beside_the_peak = kind in ("constant", "growth")
+        share = size / max(max(peaks, default=0) + size * beside_the_peak, size)
         return Finding(kind, at, message, remedy, count, 0, size, share)
 
     def _non_finite(self) -> Iterator[Finding]:
@@ -119,7 +122,9 @@ class Rules:
     def _reads(self) -> Iterator[Finding]:
         for site in self.looping("readback", "sync"):
             message = f"The loop reads {_details(site)} back, so the device waits for the host."
-            remedy = "Keep it on the device, and read it every few steps, or all at the end."
+            remedy = (
+                "Unless the next step needs it, keep it on the device and read every few steps."
+            )
             if site.kind == "sync":
                 message = "The loop waits for the device, which then waits for the host."
                 remedy = "Wait once, after the loop."
@@ -189,19 +194,20 @@ class Rules:
         for source, sites in lines.items():
             largest = max(sites, key=lambda site: site.bytes)
             more = f", and so are {len(sites) - 1} more" if len(sites) > 1 else ""
-            message = f"{largest.name}{more}. Compiling is slower, and a later change is not seen."
+            message = f"{largest.name}{more}. It is fixed into the program, with a copy of its own."
             size, remedy = sum(site.bytes for site in sites), "Pass it as an argument."
             yield self._in_memory("constant", source, message, remedy, largest.count, size)
 
     def _donations(self) -> Iterator[Finding]:
         for site, function in self.tally.functions.items():
-            if (size := _total(function.unreused)) >= _WASTED_BYTES:
-                name, _, reason = max(function.unreused, key=lambda waste: waste.bytes)
-                more = len(function.unreused) - 1
+            failed = [each for each in function.unreused if each.reason != HELD or site.count > 1]
+            if (size := _total(failed)) >= _WASTED_BYTES:
+                name, _, reason = max(failed, key=lambda waste: waste.bytes)
+                more = len(failed) - 1
                 message = f"{site.name} did not reuse the donated {name}: {reason}."
                 message += f" Nor {more} more." if more else ""
                 remedy = "Return it with the same shape and dtype, or do not donate it."
-                if "holds" in reason:
+                if reason == HELD:
                     remedy = (
                         "Drop any NumPy view of it first: np.array copies, np.asarray does not."
                     )
@@ -245,7 +251,7 @@ class Rules:
 
 def _details(site: Site) -> str:
     shown = list(site.details)
-    return ", ".join([*shown[:3], "..."] if len(shown) > 3 else shown)
+    return ", ".join(shown[:3]) + " and more" * (len(shown) > 3)
 
 
 def _total(wastes: Sequence[Waste]) -> int:

@@ -78,8 +78,7 @@ def _timeline(findings: Sequence[Finding], tally: Tally) -> str:
             height = 3 + (_ROW - 7) * math.sqrt(count / most)
             shapes.append(
                 f'<rect x="{_LABELS + bucket * width:.1f}" y="{base - height:.1f}" '
-                f'width="{width:.1f}" height="{height:.1f}" fill="{colour}">'
-                f"<title>{count:,}</title></rect>"
+                f'width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
             )
     bottom = (len(rows) + 1) * _ROW
     for share, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):

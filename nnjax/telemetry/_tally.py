@@ -91,7 +91,7 @@ class Tally:
             site.seconds += facts.seconds
             if len(site.details) <= _DETAILS:
                 site.details[event.detail] = None
-            self._mark_time(site)
+            self._mark_time(site, facts.seconds if site.kind == "compile" else 0)
             if site.kind == "jitted":
                 self._take_step(site, event, facts)
             self._visit(site, event, facts)
@@ -131,14 +131,15 @@ class Tally:
             self.sites[key] = Site(*key)
         return self.sites.get(key)
 
-    def _mark_time(self, site: Site) -> None:
+    def _mark_time(self, site: Site, lasting: float) -> None:
         while (bucket := int((self.ended - self.started) / self.bucket_seconds)) >= BUCKETS:
             self.bucket_seconds *= 2
             for each in self.sites.values():
                 finer, each.timeline = each.timeline, Counter()
                 for place, count in finer.items():
                     each.timeline[place // 2] += count
-        site.timeline[bucket] += 1
+        for place in range(max(bucket - int(lasting / self.bucket_seconds), 0), bucket + 1):
+            site.timeline[place] += 1
 
     def _visit(self, site: Site, event: Event, facts: Facts) -> None:
         if site._step != self._step:
@@ -210,6 +211,9 @@ class Tally:
 
 
 def _watch_donation(function: Function, call: Call) -> None:
+    """A buffer may be held for a moment by a transfer, so only what fails every time counts."""
+    failed = unreused(call)
     if function._candidates:
         function.donatable = function._candidates.donatable()
-    function.unreused, function._candidates = unreused(call), Candidates(call)
+        failed = [waste for waste in failed if waste in function.unreused]
+    function.unreused, function._candidates = failed, Candidates(call)

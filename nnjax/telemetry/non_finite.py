@@ -17,6 +17,7 @@ from jax.extend.core import Literal, jaxpr_as_fun
 from nnjax.telemetry.sources import Source, is_users_file, package_of
 
 NAN, INFINITY = "NaN", "infinity"
+UNKNOWN = "an operation that cannot be replayed"
 _OUT_OF_DOMAIN = {"acos", "acosh", "asin", "atanh", "div", "log", "log1p", "pow", "rsqrt", "sqrt"}
 _OPAQUE = {"pallas_call", "shard_map", "while"}  # their bodies do not take the operands as they are
 
@@ -47,6 +48,8 @@ class Origin:
     def remedy(self) -> str:
         if self.argument:
             return "Check the data, or whatever made that array."
+        if self.operation in (UNKNOWN, *_OPAQUE):
+            return "To look inside it, run that part without jit and with jax_debug_nans."
         if self.operation in _OUT_OF_DOMAIN:
             return (
                 "Keep that operand in the function's domain and away from 0, as by adding an "
@@ -79,14 +82,22 @@ def first_non_finite(
     *,
     results: Sequence[int] | None = None,
     own: Collection[str] = (),
+    outputs: Sequence[Any] | None = None,
 ) -> Origin | None:
-    """Of a closed jaxpr's `results`, by default all. It prints nothing that the jaxpr would."""
+    """Of a closed jaxpr's `results`, by default all. It prints nothing that the jaxpr would.
+
+    Given its `outputs`, a lone operation is not run again, which JAX refuses during its own call.
+    """
     inputs = []
     for array, name in zip(arguments, names, strict=True):
         flaw = flaw_of(array)
         inputs.append(_Value(array, flaw, Origin(NAN, argument=name) if flaw == NAN else None))
+    is_lone = (
+        len(jaxpr.eqns) == 1 and jaxpr.eqns[0].outvars == getattr(jaxpr, "jaxpr", jaxpr).outvars
+    )
+    known = {id(jaxpr.eqns[0]): outputs} if is_lone and outputs else {}
     with jax.transfer_guard("allow"), jax.debug_nans(False):
-        return _earliest(_Replay(own).run(jaxpr, inputs, results))
+        return _earliest(_Replay(own, known).run(jaxpr, inputs, results))
 
 
 def _earliest(values: Sequence[_Value]) -> Origin | None:
@@ -94,8 +105,8 @@ def _earliest(values: Sequence[_Value]) -> Origin | None:
 
 
 class _Replay:
-    def __init__(self, own: Collection[str]) -> None:
-        self._own, self._clock = own, itertools.count()
+    def __init__(self, own: Collection[str], known: dict[int, Sequence[Any]]) -> None:
+        self._own, self._known, self._clock = own, known, itertools.count()
 
     def run(self, closed: Any, inputs: list[_Value], results: Any = None) -> list[_Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -114,11 +125,7 @@ class _Replay:
         return list(map(read, wanted))
 
     def _apply(self, equation: Any, inputs: list[_Value]) -> list[_Value]:
-        bound = equation.primitive.get_bind_params(equation.params)
-        functions, params = bound if isinstance(bound, tuple) else ((), bound)
-        with equation.ctx.manager:
-            out = equation.primitive.bind(*functions, *(v.array for v in inputs), **params)
-        arrays = out if equation.primitive.multiple_results else [out]
+        arrays = self._known.get(id(equation)) or _evaluate(equation, inputs)
         flaws = list(map(flaw_of, arrays))
         origin = None
         if any(flaws):
@@ -166,6 +173,14 @@ class _Replay:
                 return origin
             carry = outputs[:carried]
         return None
+
+
+def _evaluate(equation: Any, inputs: list[_Value]) -> Sequence[Any]:
+    bound = equation.primitive.get_bind_params(equation.params)
+    functions, params = bound if isinstance(bound, tuple) else ((), bound)
+    with equation.ctx.manager:
+        out = equation.primitive.bind(*functions, *(value.array for value in inputs), **params)
+    return out if equation.primitive.multiple_results else [out]
 
 
 def _given(array: Any, origin: Origin | None = None) -> _Value:

@@ -188,6 +188,6 @@ def _refusal(event: Event) -> str:
     direction, remedy = _REFUSALS[event.kind]
     if not event.bytes and "callback" in event.detail:
         remedy = "Return the value from the program instead."
-    if "compiled into" in event.detail:
+    if "closed over" in event.detail:
         remedy = "Pass it as an argument."
     return f"Disallowed {direction} transfer: {event.detail} at {event.source}. {remedy}"

@@ -103,10 +103,11 @@ def test_a_donation_that_fails_is_named_with_its_reason():
     cpu = jax.devices("cpu")[0]
 
     def call(function, view=False):
-        x = jnp.negative(jax.device_put(MATRIX, cpu))
-        held = np.asarray(x) if view else None
-        jax.jit(function, donate_argnums=0)({"w": x})
-        del held
+        for _ in range(3):
+            x = jnp.negative(jax.device_put(MATRIX, cpu))
+            held = np.asarray(x) if view else None
+            jax.jit(function, donate_argnums=0)({"w": x})
+            del held
 
     [(_, message)] = findings(partial(call, lambda params: params["w"].astype(jnp.bfloat16)))
     assert "params['w']: no result is left that is float32[512, 512]" in message

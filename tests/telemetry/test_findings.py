@@ -41,7 +41,7 @@ FAULTS = {
         {"error**2)": "error**2 * (x @ X.T)[:, :64] ** 2)"},
         "constant",
         CALL,
-        "is compiled into",
+        "is closed over",
     ),
     "donation": ({"DONATE = True": "DONATE = False"}, "donation", CALL, "two copies"),
     "growth": (

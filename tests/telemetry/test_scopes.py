@@ -49,7 +49,7 @@ def test_jax_is_left_exactly_as_it_was(fails):
     from jax._src.interpreters import pxla
     from jax._src.lib import _jax, xla_client
 
-    owners = [array.ArrayImpl, pxla, pxla.ExecuteReplicated, pjit, _jax]
+    owners = [array.ArrayImpl, pxla, pxla.ExecuteReplicated, pxla.MeshExecutable, pjit, _jax]
     owners += [xla_client, dispatch, dispatch.RuntimeTokenSet]
 
     def state():

@@ -94,7 +94,7 @@ class Compilations(Hooks):
             variable = trace and variable_holding(constant, trace.functions[-1]())
             array = f"{constant.dtype}{list(constant.shape)}"
             what = f"{variable}, a {array}," if variable else array
-            detail = f"{what} is compiled into jit({lowering.name})"
+            detail = f"{what} is closed over by jit({lowering.name})"
             if disallowed("upload"):
                 self.observer.permit("upload", detail, size_of(constant))
             fields = {"detail": detail, "bytes": size_of(constant), "implicit": True}

@@ -23,7 +23,7 @@ from nnjax.telemetry.hooks._patching import (
     physical,
     shards_of,
 )
-from nnjax.telemetry.non_finite import INFINITY, NAN, Origin, first_non_finite, flaw_of
+from nnjax.telemetry.non_finite import INFINITY, NAN, UNKNOWN, Origin, first_non_finite, flaw_of
 from nnjax.telemetry.sources import stack
 
 # A warm jit call never leaves C++, where nothing can be hooked. This setting is part of that fast
@@ -85,7 +85,9 @@ class Executions(Hooks):
                 passed = [p._replace(reused=bool(own & taken)) for p, own in pairs]
                 facts = facts._replace(call=Call(passed, results))
             if seeks:
-                facts = facts._replace(non_finite=self.seek(known, lowering, passed, inputs, made))
+                facts = facts._replace(
+                    non_finite=self.seek(known, lowering, passed, inputs, results)
+                )
             self.observer.note(
                 "execution",
                 made,
@@ -118,17 +120,19 @@ class Executions(Hooks):
     ) -> Origin | None:
         """The origin of a NaN or an infinity in the results, unless it is the program's own."""
         with self.muting(), jax.transfer_guard("allow"):
-            flaws = {flaw_of(x) for x in results if x.is_fully_addressable}
+            # Copies are read, since on a CPU a read can keep an array from being donated later.
+            readable = (x for x in results if shards_of(x) and x.is_fully_addressable)
+            flaws = {flaw_of(jax.device_put(x, may_alias=False)) for x in readable}
             if not flaws - {None, INFINITY if known.makes_infinity else None}:
                 return None
-            unknown = Origin(
-                NAN if NAN in flaws else INFINITY, "an operation that cannot be replayed"
-            )
+            unknown = Origin(NAN if NAN in flaws else INFINITY, UNKNOWN)
             if lowering is None or lowering.has_refs:
                 return unknown
             try:
                 names = [each.name for each in passed]
-                origin = first_non_finite(lowering.jaxpr, inputs, names, own=self.observer.own)
+                origin = first_non_finite(
+                    lowering.jaxpr, inputs, names, own=self.observer.own, outputs=results
+                )
             except Exception:  # the program must go on, whatever the replay meets
                 return unknown
         known.makes_infinity = origin is None
@@ -143,6 +147,18 @@ class Executions(Hooks):
         @self.around(pxla, "MeshExecutableFastpathData")
         def fast_path(original: Any, *a: Any, **k: Any) -> Any:
             return original(*a, **k) if _dispatching(sys._getframe()) in begun else None
+
+        # From jax 0.12.2 a program's constants are arguments. The fast path uploads them only once.
+        constants: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+        @self.around(pxla.MeshExecutable, "shard_const_args")
+        def place_constants(original: Any, executable: Any, arrays: Any) -> Any:
+            if not arrays or all(map(shards_of, arrays)):
+                return original(executable, arrays)
+            if executable not in constants:
+                with self.muting():  # the large ones were counted when it compiled
+                    constants[executable] = original(executable, arrays)
+            return constants[executable]
 
         # And one that outlasts the hooks stores it under a key that is never used again.
         _dispatch_key.set_global(next(_unused_keys))
