@@ -72,8 +72,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Importing JAX and tracing make many objects that last. Searching them for garbage, again and
     # again and once more at exit, would take a twentieth of a short run.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    if sys.argv[1:2] != ["check"]:  # whose program may count on the collector
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         sys.exit(app(prog_name="nnjax", standalone_mode=False))
     except NnjaxError as error:

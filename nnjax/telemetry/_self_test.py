@@ -97,7 +97,7 @@ def _change_a_static(f: Any, x: jax.Array) -> None:
 
 
 def _close_over_an_array(f: Any, x: jax.Array) -> None:
-    table = np.zeros(2**18, np.int32)
+    table = np.zeros(2**18, np.float32)
     jax.jit(lambda x: x + jax.numpy.asarray(table)[0]).lower(x).compile()
 
 

@@ -41,11 +41,13 @@ def test_a_finding_is_printed_after_the_programs_output_and_sets_the_status(scri
 def test_a_program_has_its_own_arguments_path_and_settings(script, tmp_path):
     (tmp_path / "helper.py").write_text("")
     path = script(
-        "import os, sys, helper\n"
+        "import gc, os, sys, helper\n"
         "os.environ['JAX_ENABLE_X64'] = '1'\n"
         "import nnjax.telemetry, jax\n"
         "jax.config.update('jax_num_cpu_devices', 3)\n"
+        "jax.config.update('jax_numpy_dtype_promotion', 'strict')\n"
         "print(__name__, sys.argv[1:], jax.numpy.ones(1).dtype, len(jax.devices('cpu')))\n"
+        "print(gc.get_threshold())\n"
     )
     arguments = "--json", "-m", "--help"
     alone = run_python(path, *arguments, cwd=".").stdout
