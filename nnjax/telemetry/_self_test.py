@@ -63,7 +63,7 @@ def cannot_see() -> Iterator[None]:
 class _Witness:
     """Keeps a word for each event of the thread that made it."""
 
-    own, counts_donations, seeks_nans = frozenset[str](), True, False
+    own, counts_donations, seeks_nans = frozenset[str](), False, False
 
     def __init__(self) -> None:
         self.thread, self.heard = threading.get_ident(), list[str]()
@@ -114,6 +114,7 @@ _CONTROLS: dict[str, tuple[Callable[[Any, jax.Array], object], str]] = {
     "a wait": (lambda f, x: x.block_until_ready(), "sync"),
     "a wait for two": (lambda f, x: jax.block_until_ready([x, x]), "sync"),
     "warm calls": (lambda f, x: f(f(x)), "execution, kernels, execution, kernels"),
+    "a loop": (lambda f, x: [f(x) for _ in range(12)], ", ".join(["execution, kernels"] * 12)),
     "a recompile": (lambda f, x: f.lower(_HOST[:1]).compile(), "compile, cause"),
     "a static argument": (_change_a_static, "compile, compile, static"),
     "a large constant": (_close_over_an_array, "implicit upload, constant, compile"),

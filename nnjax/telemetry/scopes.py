@@ -70,12 +70,15 @@ class _Scopes:
                 with cannot_see():
                     self._hooks.enter_context(load_hooks().installed(self))
             self._open += (scope,)
+            load_hooks().hide_warm_calls()  # this scope may ask more of a run than the others
         try:
             yield
         finally:
             with self._lock:
                 self._open = tuple(other for other in self._open if other is not scope)
-                if not self._open:
+                if self._open:
+                    load_hooks().hide_warm_calls()
+                else:
                     self._hooks.close()
 
     def note(self, kind: str, made: Sequence[jax.Array], facts: Facts, **fields: Any) -> None:

@@ -5,6 +5,7 @@ import json
 import linecache
 import threading
 import tracemalloc
+from contextlib import nullcontext
 from functools import partial
 from xml.etree import ElementTree
 
@@ -245,3 +246,34 @@ def test_a_scope_that_saw_nothing_does_not_call_that_clean():
         pass
     assert str(diagnosis).startswith("Nothing was seen")
     assert "Nothing was seen" in diagnosis.to_html()
+
+
+def test_a_checked_loop_returns_to_the_fast_path_and_every_run_is_still_counted(monkeypatch):
+    from jax._src import pjit
+
+    step = jax.jit(lambda state: (state[0] + 1, jax.random.fold_in(state[1], 0)), donate_argnums=0)
+    state, slow_calls, run = (jnp.zeros(4, "float32"), jax.random.key(0)), [], pjit._run_python_pjit
+    state = step(state)
+    with check() as diagnosis:
+        monkeypatch.setattr(
+            pjit, "_run_python_pjit", lambda *a, **k: slow_calls.append(1) or run(*a, **k)
+        )
+        for n in range(100):
+            with record() if n == 50 else nullcontext() as seen:
+                state = step(state)
+            if seen:  # which asks more of a run than the fast path tells
+                assert [each.reused for each in seen.programs.values()] == [2]
+    assert len(slow_calls) < 15
+    runs = sum(each["runs"] for each in json.loads(diagnosis.to_json())["programs"])
+    assert runs == state[0][0] - 1 == 100
+    assert jax.dtypes.issubdtype(state[1].dtype, jax.dtypes.prng_key)
+
+
+def test_a_call_that_crosses_to_the_host_is_seen_to_do_so_in_every_run():
+    add, table = jax.jit(jnp.add), np.arange(2**16, dtype="float32")
+    ask = jax.jit(lambda x: jax.pure_callback(np.sqrt, x, x))
+    uploading, x = jax.jit(lambda x, table: add(x, table[0])), jnp.ones((), "float32")
+    with check() as diagnosis:
+        for _ in range(40):
+            x = ask(uploading(x, table))
+    assert {each.kind: each.count for each in diagnosis.findings} == {"upload": 40, "readback": 40}

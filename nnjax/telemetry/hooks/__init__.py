@@ -17,6 +17,8 @@ from jax._src.lib import _jax
 
 from nnjax.telemetry.hooks._compilations import Compilations
 from nnjax.telemetry.hooks._executions import Executions
+from nnjax.telemetry.hooks._fast_path import FastPath
+from nnjax.telemetry.hooks._fast_path import hide_warm_calls as hide_warm_calls
 from nnjax.telemetry.hooks._patching import Observer, address, shards_of
 from nnjax.telemetry.hooks._transfers import Transfers
 
@@ -26,7 +28,7 @@ def installed(observer: Observer) -> Iterator[None]:
     """Report what JAX does to `observer`, and afterwards put back every name that was replaced."""
     with ExitStack() as undo:
         thread = threading.local()
-        for hooks in (Transfers, Compilations, Executions):
+        for hooks in (Transfers, Compilations, Executions, FastPath):
             hooks(observer, undo, thread).install()
         yield
 

@@ -1,20 +1,18 @@
 """Seeing each run of a program: its arguments, its donations and its results."""
 
-import itertools
-import sys
 import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from types import FrameType
+from functools import partial
 from typing import Any
 
 import jax
 from jax._src.interpreters import pxla
-from jax._src.lib import _jax
 
 from nnjax.telemetry._events import WATCHED_RUNS, Call, Facts, Passed
 from nnjax.telemetry._programs import Program
+from nnjax.telemetry.hooks._fast_path import hide_warm_calls
 from nnjax.telemetry.hooks._lowering import Lowering
 from nnjax.telemetry.hooks._patching import (
     Hooks,
@@ -24,13 +22,6 @@ from nnjax.telemetry.hooks._patching import (
     shards_of,
 )
 from nnjax.telemetry.non_finite import INFINITY, NAN, UNKNOWN, Origin, first_non_finite, flaw_of
-from nnjax.telemetry.sources import stack
-
-# A warm jit call never leaves C++, where nothing can be hooked. This setting is part of that fast
-# path's cache key but not of tracing's: a new value hides the warm entries, without tracing or
-# compiling anything again, and the old value brings them back.
-_dispatch_key = _jax.config.Config("nnjax_dispatch_key", 0, include_in_jit_key=True)
-_unused_keys = itertools.count(1)
 
 
 @dataclass
@@ -44,7 +35,7 @@ class _Executable:
 class Executions(Hooks):
     def install(self) -> None:
         self.watch_executions()
-        self.leave_the_fast_path()
+        self.place_constants_once()
 
     def watch_executions(self) -> None:
         executables: weakref.WeakKeyDictionary[Any, _Executable] = weakref.WeakKeyDictionary()
@@ -52,6 +43,7 @@ class Executions(Hooks):
         @self.around(pxla.ExecuteReplicated, "__call__")
         def execute(original: Any, call: Any, *arguments: Any) -> Any:
             lowering, self.thread.lowering = self.lowering_of(call.name), None
+            self.thread.report = None
             if self.muted:
                 return original(call, *arguments)
             if (known := executables.get(call)) is None:
@@ -65,12 +57,12 @@ class Executions(Hooks):
             watched = known.runs <= WATCHED_RUNS and not known.eager
             seeks = self.observer.seeks_nans
             passed: list[Passed] = []
-            if watched or seeks or self.observer.counts_donations:
+            if inspects := watched or seeks or self.observer.counts_donations:
                 passed = _passed(call, arguments, lowering, known.program, named=watched or seeks)
             donated = [{*map(address, shards_of(p.array))} if p.donated else set() for p in passed]
             inputs = self.spare_copies(passed) if seeks else []
 
-            started = time.perf_counter()
+            self.thread.transferred, started = False, time.perf_counter()
             results = original(call, *arguments)
             seconds = time.perf_counter() - started
 
@@ -101,7 +93,18 @@ class Executions(Hooks):
             )
             if call.has_host_callbacks:
                 self.observer.note("readback", (), Facts(), detail=callback, implicit=True)
+            # Transfers in the fast path would go unseen, so a call that makes any stays out of it.
+            if not (inspects or known.eager or self.thread.transferred or call.has_host_callbacks):
+                self.thread.report = partial(self.note_warm_run, known.program, seconds)
+            elif watched and known.runs == WATCHED_RUNS:
+                hide_warm_calls()  # JAX has settled on Python for this call, until the key changes
             return results
+
+    def note_warm_run(self, program: Program, seconds: float, results: Sequence[Any]) -> None:
+        """Its start is not seen, so it counts as taking as long as the last one that was."""
+        if not self.muted:
+            facts = Facts(seconds)
+            self.observer.note("execution", results, facts, detail=program.name, program=program)
 
     def spare_copies(self, passed: Sequence[Passed]) -> list[Any]:
         """The arguments, as they will still be after the call."""
@@ -140,14 +143,7 @@ class Executions(Hooks):
             return replace(origin, source=None)
         return origin or (unknown if NAN in flaws else None)
 
-    def leave_the_fast_path(self) -> None:
-        # A call that another thread began under the old key must still store its fast path.
-        begun = set(map(_dispatching, sys._current_frames().values())) - {None}
-
-        @self.around(pxla, "MeshExecutableFastpathData")
-        def fast_path(original: Any, *a: Any, **k: Any) -> Any:
-            return original(*a, **k) if _dispatching(sys._getframe()) in begun else None
-
+    def place_constants_once(self) -> None:
         # From jax 0.12.2 a program's constants are arguments. The fast path uploads them only once.
         constants: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -159,10 +155,6 @@ class Executions(Hooks):
                 with self.muting():  # the large ones were counted when it compiled
                     constants[executable] = original(executable, arrays)
             return constants[executable]
-
-        # And one that outlasts the hooks stores it under a key that is never used again.
-        _dispatch_key.set_global(next(_unused_keys))
-        self.undo.callback(_dispatch_key.set_global, 0)
 
 
 def _passed(
@@ -177,8 +169,3 @@ def _passed(
     arrays = arrays[len(arrays) - len(donated) :]  # the flags leave out constants, which come first
     names = lowering.names if named else [""] * len(donated)
     return [Passed(*each, False) for each in zip(names, arrays, donated, strict=True)]
-
-
-def _dispatching(frame: FrameType) -> FrameType | None:
-    """The innermost jit call that has left the fast path."""
-    return next((f for f in stack(frame) if f.f_code.co_name.endswith("cache_miss")), None)

@@ -40,6 +40,7 @@ class Transfers(Hooks):
         if not moved or self.muted or _in_host_callback():
             yield made
             return
+        self.thread.transferred = True
         local, events = guard_lib.thread_local_state(), []
         for kind, x, shape in moved:
             detail, nbytes = f"{x.dtype}{list(shape)}", x.dtype.itemsize * math.prod(shape)
