@@ -108,10 +108,15 @@ def our_step(
 ) -> Contestant:
     """The step that `nnjax train` runs, from drawing the batch to reading the loss."""
     model, optimizer = recipe.model(vocab), recipe.make_optimizer()
-    devices = sizing.choose_devices(recipe, sizing.estimate(recipe, model), backend, Placement())
+    model = replace(model, precision=precision, implementation=kernels)
+    cost, natively = (
+        sizing.estimate(recipe, model),
+        sizing.trains_natively(recipe, model, backend, precision),
+    )
+    devices = sizing.choose_devices(recipe, cost, backend, Placement(), natively)
     backend = runtime.select_backend(backend, devices)
     step = make_step(
-        next_token_loss(replace(model, precision=precision, implementation=kernels)),
+        next_token_loss(model),
         optimizer,
         accumulate=recipe.accumulate,
         clip_norm=recipe.clip_norm,

@@ -1,13 +1,14 @@
-"""The training suite: a step's time, the time to a loss, memory on a large corpus, and BPE."""
+"""The training suite: a step, the time to a loss, LoRA, memory on a large corpus, and BPE."""
 
 import json
 import math
+import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from nnjax.bench import _bpe, _gpt2, _scale, _step
+from nnjax.bench import _bpe, _gpt2, _lora, _scale, _step
 from nnjax.bench._harness import Timing
 from nnjax.bench._peers import TORCH_DEVICES, attempt
 from nnjax.bench._processes import Process, run_module
@@ -16,7 +17,7 @@ from nnjax.bench.row_format import Row, skip
 from nnjax.data import read_corpus
 from nnjax.runtime import Backend
 
-CASES = ("step", "telemetry", "loss", "memory", "scale", "bpe")
+CASES = ("step", "telemetry", "loss", "lora", "memory", "scale", "bpe")
 QUICK_CASES = ("step",)
 _LARGE_CORPUS_BYTES = 10**9
 
@@ -43,6 +44,9 @@ def run(plan: BenchPlan, backend: Backend, cases: Sequence[str]) -> Iterator[lis
         if "memory" in cases:
             say("Training on 1 GB of text, which needs 3 GB of temporary files.")
             yield [_memory_case(text.encode(), path, backend)]
+    if "lora" in cases:
+        say("Timing LoRA steps of a published model. torch.compile can take minutes.")
+        yield _lora.run(plan, backend)
     if "scale" in cases:
         say("Training at ten times the corpus, and at ten times the batch.")
         yield from _scale.training(text, backend.name)
@@ -69,26 +73,32 @@ def _loss_case(path: Path, backend: Backend, peer_mode: str) -> list[Row]:
         timing = Timing.of([each.seconds for each in runs])
         return Row("loss", subject, backend.name, **timing.fields("s"))
 
-    def ours(preset: str, runs: list[Process]) -> Row:
-        found = row(f"nnjax {preset}", runs)
-        found.val_loss, found.counters = json.loads(runs[0].output)["val_loss"], runs[0].counters
+    def ours(subject: str, runs: list[Process]) -> Row:
+        found = row(f"nnjax {subject}", runs)
+        found.val_loss = statistics.median(json.loads(each.output)["val_loss"] for each in runs)
+        found.counters = runs[0].counters
         return found
 
-    train = partial(_train, path, backend, "--preset")
+    def quick(seed: int) -> Process:
+        """As on a new machine, with no compiled program and no native kernels."""
+        with tempfile.TemporaryDirectory() as empty:
+            cache = {"XDG_CACHE_HOME": empty, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+            return _train(path, backend, "--preset", "quick", "--seed", seed, cache=cache)
+
     arguments = (path, TORCH_DEVICES[backend.name], peer_mode, _step.RECIPE.steps)
-    quick = [train("quick")]
+    short = [quick(0), quick(1)]
     theirs = attempt(partial(run_module, "nnjax.bench._torch_gpt", arguments), "torch")
-    quick.append(train("quick"))
-    recipe = train("nanogpt-cpu")
-    quick.append(train("quick"))
+    short += [quick(2), quick(3)]
+    recipe = _train(path, backend, "--preset", "nanogpt-cpu")
+    short.append(quick(4))
 
     if isinstance(theirs, str):
         peer = skip("loss", f"torch {peer_mode}", backend.name, theirs, peer=True)
     else:
         peer = row(f"torch {peer_mode}", [theirs])
         peer.peer, peer.val_loss, peer.note = True, float(theirs.output), "nanogpt-cpu's recipe"
-    rows = [ours("quick", quick), ours("nanogpt-cpu", [recipe]), peer]
-    rows[0].note = "another recipe than the peer's"
+    rows = [ours("quick", short), ours("nanogpt-cpu", [recipe]), peer]
+    rows[0].note = "the median of five seeds; another recipe than the peer's"
     return rows
 
 
@@ -104,6 +114,10 @@ def _memory_case(text: bytes, path: Path, backend: Backend) -> Row:
     return row
 
 
-def _train(path: Path, backend: Backend, *flags: object) -> Process:
+def _train(
+    path: Path, backend: Backend, *flags: object, cache: dict[str, str] | None = None
+) -> Process:
     out = ("--out", path.with_name("run"), "--overwrite")
-    return run_module("nnjax", ("train", path, *out, "--backend", backend.name, "--json", *flags))
+    return run_module(
+        "nnjax", ("train", path, *out, "--backend", backend.name, "--json", *flags), cache
+    )

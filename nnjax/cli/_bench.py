@@ -26,7 +26,7 @@ _OWNERS = {
     "--preset": ("train",),
     "--save": ("kernels",),
     "--minutes": ("kernels",),
-    "--model": ("generate", "serve", "probe"),
+    "--model": ("train", "generate", "serve", "probe"),
     "--weights": ("generate", "serve"),
 }
 _KERNEL_RESULTS = Path("runs/kernels.ndjson")
@@ -58,7 +58,7 @@ def bench(
     ] = None,
     model: Annotated[
         str | None,
-        Option(metavar="SOURCE", help="generate, serve, probe: a model other than their own."),
+        Option(metavar="SOURCE", help="A model other than a suite's own; for train, LoRA's."),
     ] = None,
     weights: Annotated[
         list[str] | None,

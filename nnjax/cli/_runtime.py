@@ -37,8 +37,8 @@ _MAX_CHOSEN_HOST_DEVICES = 8
 def start_backend(name: str, host_devices: int | None = None) -> "Backend":
     """The backend with all its devices. The CPU gets `host_devices`, by default one a core.
 
-    XLA spreads only large operations over threads, so a small model keeps the cores busy only
-    when each runs the whole step on its own share of the batch.
+    XLA spreads only large operations over threads, so without the native kernels a small model
+    keeps the cores busy only when each runs the whole step on its own share of the batch.
     """
     import jax
 

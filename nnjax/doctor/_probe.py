@@ -53,7 +53,7 @@ def probe(name: str, check: bool) -> dict[str, Any]:
 
 def _native() -> dict[str, str]:
     from nnjax.errors import BackendError
-    from nnjax.native.library import library
+    from nnjax.native.inference import library
 
     try:
         return {"status": "on", "form": library().instruction_set}

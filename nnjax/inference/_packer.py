@@ -15,7 +15,8 @@ from nnjax._tree import named_leaves, parameter_shapes
 from nnjax.errors import BackendError, InputError
 from nnjax.layers.parts import nested_parts, with_run_settings
 from nnjax.models.weight_uses import weight_uses
-from nnjax.native.library import LARGEST_HEAD, MOST_TILES, library
+from nnjax.native.inference import LARGEST_HEAD, library
+from nnjax.native.loading import MOST_TILES
 from nnjax.ops.choice import native
 from nnjax.ops.narrow import Narrow, narrowed
 from nnjax.ops.packed import GROUP, WEIGHT_FORMATS, Packed, pack

@@ -20,7 +20,7 @@ from nnjax.inference._packer import Packer
 from nnjax.layers.stacking import parameter_places, stack_name
 from nnjax.models import Decoder, Encoder
 from nnjax.models.lora import merged
-from nnjax.native.library import library
+from nnjax.native.inference import library
 from nnjax.runtime import Backend, Boundary
 from nnjax.telemetry import Counts
 

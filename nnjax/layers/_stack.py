@@ -21,10 +21,11 @@ from nnjax.runtime.gathering import gather_layer, read_layer_by_layer
 from nnjax.runtime.model_axis import split_along
 from pallas_kernels.target import current_target
 
-# A loop over blocks copies what the backward pass needs in and out, which a shallow model feels,
-# and so does a GPU. Up to this depth the loop is unrolled; past it, compile time is that of a
-# single block. With `remat` there is little to copy.
-_UNROLL_DEPTH, _GPU_UNROLL_DEPTH = 4, 24
+# A loop over blocks copies what the backward pass needs in and out, which a shallow model feels. So
+# does a deeper one on a GPU, or where the activations are large beside the time to compile. Up to
+# these depths the loop is unrolled; past them, compile time is that of a single block. With `remat`
+# there is little to copy.
+_UNROLL_DEPTH, _COSTLY_UNROLL_DEPTH, _LARGE_ACTIVATION = 4, 24, 2**19
 
 
 def apply_blocks(
@@ -99,7 +100,9 @@ def apply_blocks(
             reached.append(points)
         return (x, tuple(stacks)), reached
 
-    most = _GPU_UNROLL_DEPTH if current_target().is_gpu and not remat else _UNROLL_DEPTH
+    target = current_target()
+    is_large = target.platform == "cpu" and isinstance(x.size, int) and x.size >= _LARGE_ACTIVATION
+    most = _COSTLY_UNROLL_DEPTH if (target.is_gpu or is_large) and not remat else _UNROLL_DEPTH
     loopable = [(kinds[n], weights.places[n][0], places[n][0]) for n in range(len(blocks))]
     for span in _spans(loopable):
         arguments = [

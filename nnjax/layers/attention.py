@@ -184,7 +184,15 @@ class SelfAttention:
         theta, scaling, devices = self.rope_theta, self.rope_scaling, model_axis_size()
         is_array = isinstance(params["qkv"]["kernel"], jax.Array)
         if not (devices > 1 and self.kv_heads % devices == 0 and is_array):
-            return split_and_rotate(self._project(params, x), self.heads, positions, theta, scaling)
+            # A turn keeps a vector's length, so a norm with no scale can follow the cut.
+            norms_last = self.qk_norm and not self.qk_scale
+            qkv = self._project(params, x, normed=not norms_last)
+            q, k, v = split_and_rotate(
+                qkv, self.heads, positions, theta, scaling, inherit(self.implementation)
+            )
+            return (
+                (self._normed(params, q), self._normed(params, k), v) if norms_last else (q, k, v)
+            )
         qk, v = self._project_by_head(params, x)  # [batch, time, kv_heads, group + 1 or 1, dim]
         qk = self._normed(params, qk).reshape(*x.shape[:2], -1, self.head_dim)
         if theta is not None:
@@ -193,11 +201,11 @@ class SelfAttention:
         q = qk[..., :-1, :].reshape(*x.shape[:2], self.heads, self.head_dim)
         return q, qk[..., -1, :], v[..., 0, :]
 
-    def _project(self, params: Params, x: jax.Array) -> jax.Array:
+    def _project(self, params: Params, x: jax.Array, normed: bool = True) -> jax.Array:
         """[batch, time, heads + 2 * kv_heads, head_dim], whole on each device."""
         qkv = split_along(self._qkv.apply(params["qkv"], x), None)
         qkv = qkv.reshape(*x.shape[:2], -1, self.head_dim)
-        if not (self.qk_norm or self.qk_scale):
+        if not (normed and (self.qk_norm or self.qk_scale)):
             return qkv
         qk, v = jnp.split(qkv, [self.heads + self.kv_heads], axis=2)
         return jnp.concatenate([self._normed(params, qk, self.kv_heads), v], axis=2)

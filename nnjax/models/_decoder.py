@@ -224,10 +224,17 @@ class Decoder:
 
     def logits(self, params: Params, features: jax.Array) -> jax.Array:
         """The head: features [..., width] to logits [..., vocab]."""
-        kernel = params["tokens"]["embedding"].T if self.tied_head else params["head"]["kernel"]
+        kernel = params["tokens"]["embedding"] if self.tied_head else params["head"]["kernel"]
         bias = params["head"]["bias"] if self.head_bias else None
         x, implementation = lower(features, self.precision), inherit(self.implementation)
-        return ops.linear(x, kernel, bias, precision=self.precision, implementation=implementation)
+        return ops.linear(
+            x,
+            kernel,
+            bias,
+            transposed=self.tied_head,
+            precision=self.precision,
+            implementation=implementation,
+        )
 
     @property
     def blocks(self) -> tuple[Any, ...]:

@@ -1,4 +1,5 @@
 """The optional CPU kernels: C++ that is built on first use, and called through `jax.ffi`.
 
-Nothing here is public. The sessions and long attention reach it through `ops`.
+There are two libraries, so that neither the sessions nor training wait for the other's build.
+Nothing here is public; both are reached through `ops`.
 """

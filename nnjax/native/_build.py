@@ -29,6 +29,7 @@ INSTRUCTION_SETS = {
 _SOURCE = Path(__file__).with_name("source")
 _FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fPIC -shared -pthread -fvisibility=hidden -w"
 _PATIENCE_SECONDS = 600
+_REMEDY = "install a C++17 compiler such as g++, or name one in CXX"
 
 
 def supported_instruction_sets() -> list[str]:
@@ -37,37 +38,44 @@ def supported_instruction_sets() -> list[str]:
     return [name for name, needs in INSTRUCTION_SETS.items() if features.issuperset(needs)]
 
 
-def build(instruction_set: str) -> Path:
-    """The shared library of an instruction set, from the cache if a whole one is there."""
+def build(kind: str, instruction_set: str) -> Path:
+    """The `inference` or `training` library, from the cache if a whole one is there."""
     features = [f"-m{name.replace('_', '')}" for name in INSTRUCTION_SETS[instruction_set]]
     flags = [*_FLAGS.split(), *features, *_words("CXXFLAGS")]
     # A library built against other headers can stop JAX's whole CPU backend from starting.
     headers = Path(jax.ffi.include_dir())
-    files = sorted([*_SOURCE.iterdir(), *headers.glob("xla/ffi/api/*.h")])
+    files = sorted([*_SOURCE.iterdir(), headers / "xla/ffi/api/c_api.h"])
     system = version("jaxlib"), platform.machine(), platform.libc_ver(), _words("CXX")
     key = _digest(repr((system, flags)).encode(), *map(Path.read_bytes, files))
+    stem = f"{kind}-{instruction_set}-{key}"
 
     folder = cache_folder() / "native"
     try:
-        for path in folder.glob(f"{instruction_set}-{key}-*.so"):
+        for path in folder.glob(f"{stem}-*.so"):
             if path.stem.endswith(_digest(path.read_bytes())):  # loading a damaged one may crash
                 return path
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # these files are run as code
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             made = Path(scratch, "kernels.so")
-            _compile([*flags, "-I", str(headers), str(_SOURCE / "calls.cc"), "-o", str(made)])
-            return made.replace(folder / f"{instruction_set}-{key}-{_digest(made.read_bytes())}.so")
+            _compile([*flags, "-I", str(headers), str(_SOURCE / f"{kind}.cc"), "-o", str(made)])
+            return made.replace(folder / f"{stem}-{_digest(made.read_bytes())}.so")
     except OSError as error:
         raise BackendError(
             f"{folder} cannot be used ({error.strerror}); point XDG_CACHE_HOME at another folder"
         ) from None
 
 
-def _compile(arguments: list[str]) -> None:
+def find_compiler() -> list[str]:
+    """Its command, or a `BackendError`."""
     compiler = _words("CXX") or [next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")]
-    name, remedy = compiler[0], "install a C++17 compiler such as g++, or name one in CXX"
-    if not shutil.which(name):
-        raise BackendError(f"the C++ compiler {name} was not found; {remedy}")
+    if not shutil.which(compiler[0]):
+        raise BackendError(f"the C++ compiler {compiler[0]} was not found; {_REMEDY}")
+    return compiler
+
+
+def _compile(arguments: list[str]) -> None:
+    compiler = find_compiler()
+    name = compiler[0]
     logging.getLogger(__name__).info("Compiling the native kernels, once for this machine.")
     try:
         done = subprocess.run(
@@ -79,11 +87,11 @@ def _compile(arguments: list[str]) -> None:
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise BackendError(f"{name} did not run to its end ({error!s:.200}); {remedy}") from None
+        raise BackendError(f"{name} did not run to its end ({error!s:.200}); {_REMEDY}") from None
     if done.returncode or not os.path.exists(arguments[-1]):
         lines = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
-        raise BackendError(f"{name} failed ({cause:.200}); {remedy}")
+        raise BackendError(f"{name} failed ({cause:.200}); {_REMEDY}")
 
 
 def _words(variable: str) -> list[str]:

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax.errors import BackendError, InputError
-from nnjax.ops import _blockwise, _cudnn, _native_attention
+from nnjax.ops import _blockwise, _cudnn
 from nnjax.ops._forward_mode import with_forward_mode
 from nnjax.ops._softmax import softmax
-from nnjax.ops.choice import Candidate, Operation, Requested, parse
+from nnjax.ops.choice import Candidate, ForGradients, Operation, Requested, parse
 from nnjax.ops.common import check_integers, wide_dtype, widen
+from nnjax.ops.cpu import attention as cpu_attention
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
 from nnjax.ops.scoring import MaskFn, Rules, ScoreFn
@@ -256,10 +257,13 @@ ATTENTION = Operation(
         "plain": Candidate(_without_hints(plain)),
         "xla": Candidate(_without_hints(xla)),
         "native_tiled": Candidate(
-            _without_hints(_native_attention.attention),
-            _without_hints(_native_attention.obstacle),
+            _without_hints(cpu_attention.attention),
+            _without_hints(cpu_attention.obstacle_forwards),
             for_cpu=True,
             reverse_only=True,
+        ),
+        "native_training": ForGradients(
+            _without_hints(cpu_attention.attention), _without_hints(cpu_attention.obstacle)
         ),
         "cudnn": Candidate(
             _cudnn.attention, _cudnn.obstacle, needs_gpu=True, trusted=True, reverse_only=True

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from nnjax.errors import InputError
-from nnjax.ops.choice import Candidate, Operation, Requested
+from nnjax.ops.choice import Candidate, ForGradients, Operation, Requested
 from nnjax.ops.common import by_rows, indices, widen
+from nnjax.ops.cpu import cross_entropy as cpu
 from nnjax.ops.gpu_kernels import kernels
 
 
@@ -54,5 +55,10 @@ def _kernel(run: Callable[..., jax.Array], logits: jax.Array, labels: jax.Array)
 
 
 CROSS_ENTROPY = Operation(
-    {"plain": Candidate(_plain), "xla": Candidate(_xla), **kernels("cross_entropy", _kernel)}
+    {
+        "plain": Candidate(_plain),
+        "xla": Candidate(_xla),
+        "native_training": ForGradients(cpu.cross_entropy, cpu.obstacle),
+        **kernels("cross_entropy", _kernel),
+    }
 )

@@ -18,8 +18,13 @@ from jax.interpreters import ad, batching, mlir
 ArrayFunction = Callable[..., Any]
 
 
-def with_forward_mode(fast: ArrayFunction, twin: ArrayFunction) -> ArrayFunction:
-    """`fast`, with the tangents of `twin`. Both map the same pytrees to an array, or to a tuple."""
+def with_forward_mode(
+    fast: ArrayFunction, twin: ArrayFunction, undifferentiated: ArrayFunction | None = None
+) -> ArrayFunction:
+    """`fast`, with the tangents of `twin`. Both map the same pytrees to an array, or to a tuple.
+
+    A call of which no derivative is taken runs `undifferentiated`, if that is given.
+    """
 
     def call(*arguments: Any) -> Any:
         # Host values stay constants, so that a kernel can still plan with them while it is traced.
@@ -30,7 +35,7 @@ def with_forward_mode(fast: ArrayFunction, twin: ArrayFunction) -> ArrayFunction
         def flat(function: ArrayFunction, *arrays: jax.Array) -> Any:
             return function(*jax.tree.unflatten(structure, _replaced(constants, places, arrays)))
 
-        both = jax.custom_jvp(lambda *arrays: flat(fast, *arrays))
+        both = jax.custom_jvp(lambda *arrays: flat(undifferentiated or fast, *arrays))
         both.defjvp(partial(_jvp, partial(flat, fast), partial(flat, twin)), symbolic_zeros=True)
         return both(*(leaves[n] for n in places))
 

@@ -18,8 +18,10 @@ def fused(
     *,
     activation: str,
     precision: str,
+    transposed: bool = False,
 ) -> jax.Array:
     """`activation(x @ kernel + bias) * gate`, in the dtype that XLA's implementation gives."""
+    kernel = kernel.T if transposed else kernel
     dtype = result_dtype(x, precision, kernel, *([] if bias is None else [bias]))
     factors = factor_dtype(precision, jnp.result_type(x, kernel))
     shape = (*x.shape[:-1], kernel.shape[1])
@@ -30,10 +32,13 @@ def fused(
     return run(rows, jnp.asarray(kernel, dtype), shift, gates, activation, factors).reshape(shape)
 
 
-def obstacle(x: Any, kernel: Any, bias: Any, gate: Any = None, **_: Any) -> str | None:
+def obstacle(
+    x: Any, kernel: Any, bias: Any, gate: Any = None, transposed: bool = False, **_: Any
+) -> str | None:
     """Why the kernel cannot take these shapes."""
     if len(kernel.shape) != 2 or (bias is not None and jnp.ndim(bias) > 1):
         return "it takes one matrix and one bias for all rows"
-    if gate is not None and jnp.shape(gate) != (*x.shape[:-1], kernel.shape[1]):
+    outputs = kernel.shape[0 if transposed else 1]
+    if gate is not None and jnp.shape(gate) != (*x.shape[:-1], outputs):
         return "it takes a gate in the shape of the result"
-    return None if kernel.shape[1] else "it is empty"
+    return None if outputs else "it is empty"

@@ -10,17 +10,19 @@ import jax.numpy as jnp
 
 from nnjax._checks import check_choice
 from nnjax.errors import InputError
-from nnjax.native.library import library
+from nnjax.native.inference import library
 from nnjax.ops import _fused_linear
 from nnjax.ops._forward_mode import with_forward_mode
 from nnjax.ops.activation import ELEMENTWISE
-from nnjax.ops.choice import Candidate, Operation, Requested, parse
+from nnjax.ops.choice import Candidate, ForGradients, Operation, Requested, parse
 from nnjax.ops.common import is_float32
+from nnjax.ops.cpu import linear as cpu_linear
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
 from nnjax.ops.narrow import Narrow
 from nnjax.ops.packed import Packed
 from nnjax.ops.precision import PRECISIONS, factor_dtype, result_dtype
+from nnjax.ops.products import dot, pinned
 from nnjax.ops.weights import Adapted, Weight, as_array
 from pallas_kernels.target import current_target
 
@@ -35,6 +37,7 @@ def linear(
     *,
     activation: str = "identity",
     gate: jax.Array | None = None,
+    transposed: bool = False,
     precision: str = "f32",
     implementation: Requested = "auto",
 ) -> jax.Array:
@@ -43,6 +46,8 @@ def linear(
     `activation` is identity, relu, relu_squared, silu, sigmoid or tanh. With a `precision` of
     `bf16` or `fp16` the factors of each product, forward and backward, are rounded to it. The
     result has the dtype of an `x` that is already in that precision, and else the inputs'.
+    A `transposed` kernel is [outputs, inputs], as a tied head's table is. Unlike `kernel.T`, it is
+    never copied for a CPU's kernels.
 
     A weight that a model reads only through this function can be adapted by LoRA, and is packed
     by a session. A model that asks for GPU kernels gets one here only where there is an activation
@@ -53,15 +58,22 @@ def linear(
     """
     check_choice("activation", activation, tuple(ELEMENTWISE))
     check_choice("precision", precision, PRECISIONS)
-    if len(kernel.shape) == 2 and jnp.shape(x)[-1:] != kernel.shape[:1]:
+    if transposed and not isinstance(kernel, jax.Array):
+        kernel, transposed = kernel.T, False
+    shape = kernel.shape[::-1] if transposed else kernel.shape
+    if len(shape) == 2 and jnp.shape(x)[-1:] != shape[:1]:
         raise InputError(
-            f"A linear map from {kernel.shape[0]} features to {kernel.shape[1]} needs x "
-            f"[..., {kernel.shape[0]}]; got {list(jnp.shape(x))}. Check the layer's inputs."
+            f"A linear map from {shape[0]} features to {shape[1]} needs x "
+            f"[..., {shape[0]}]; got {list(jnp.shape(x))}. Check the layer's inputs."
         )
     request = parse(implementation)
     if request.inherited and request.name not in ("plain", "xla"):
         bare = activation == "identity" and gate is None
-        if bare or isinstance(kernel, Adapted) or _fused_linear.obstacle(x, kernel, bias, gate):
+        if (
+            bare
+            or isinstance(kernel, Adapted)
+            or _fused_linear.obstacle(x, kernel, bias, gate, transposed)
+        ):
             implementation = "auto"
     if isinstance(kernel, Adapted):
         factor = partial(linear, precision=precision, implementation=implementation)
@@ -77,7 +89,7 @@ def linear(
     factors = factor_dtype(precision, result_dtype(x, precision, matrix))
     variant = activation if gate is None else f"{activation}, gated"
     work = Work("linear", factors.name, jnp.shape(x)[-1], math.prod(jnp.shape(x)[:-1]), variant)
-    options = {"activation": activation, "precision": precision}
+    options = {"activation": activation, "precision": precision, "transposed": transposed}
     return LINEAR(work, implementation, x, matrix, bias, gate, **options)
 
 
@@ -112,7 +124,9 @@ def _unfused(
     gate: Any,
     activation: str,
     precision: str,
+    transposed: bool,
 ) -> jax.Array:
+    kernel = kernel.T if transposed else kernel
     dtype = result_dtype(x, precision, kernel)
     y = product(jnp.asarray(x, dtype), jnp.asarray(kernel, dtype), factor_dtype(precision, dtype))
     return _epilogue(y, bias, gate, activation, precision)
@@ -125,7 +139,7 @@ def _narrow_product(x: jax.Array, kernel: Narrow) -> jax.Array:
     if current_target().is_before_ampere and len(rows) <= _FEW_ROWS:  # there, only inside a sum's
         y = jnp.sum(rows[:, :, None] * matrix, axis=1, dtype=jnp.float32)
     else:
-        y = _dot("ri,io->ro", rows, matrix, jnp.float32)
+        y = dot("ri,io->ro", rows, matrix, jnp.float32)
     y = y if kernel.scales is None else y * kernel.scales
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
@@ -159,43 +173,24 @@ def _product(rows: jax.Array, kernel: jax.Array, factors: Any) -> jax.Array:
 
 def _forward(rows: jax.Array, kernel: jax.Array, factors: Any) -> tuple[jax.Array, _Operands]:
     saved = rows.astype(factors), kernel.astype(factors)
-    return _dot("ri,io->ro", *saved, rows.dtype), saved
+    return dot("ri,io->ro", *saved, rows.dtype), saved
 
 
 def _backward(factors: Any, saved: _Operands, dy: jax.Array) -> _Operands:
     (rows, kernel), dtype, dy = saved, dy.dtype, dy.astype(factors)
     # XLA's fast CPU product cannot transpose its left operand; a copy beats the fallback.
-    return _dot("ro,io->ri", dy, kernel, dtype), _dot("ir,ro->io", _pinned(rows.T), dy, dtype)
+    dkernel = dot("ir,ro->io", pinned(rows.T), dy, dtype, like=kernel)
+    return dot("ro,io->ri", dy, kernel, dtype, like=rows), dkernel
 
 
 _product.defvjp(_forward, _backward)
-
-
-def _dot(spec: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
-    if a.dtype == dtype:
-        return jnp.einsum(spec, a, b)
-    # On a CPU only the fast product takes bfloat16 to float32. Were XLA to fold a neighbouring
-    # transpose into this one, jax 0.10 would be left with no kernel for it, and fail at run time.
-    return _pinned(jnp.einsum(spec, _pinned(a), _pinned(b), preferred_element_type=dtype))
-
-
-def _pinned(x: jax.Array) -> jax.Array:
-    """On a CPU, `x` as a real array in row order. The extra axis clears a transposed layout."""
-    return _cpu_barrier(x.reshape(1, *x.shape)).reshape(x.shape)
-
-
-@jax.custom_jvp
-def _cpu_barrier(x: jax.Array) -> jax.Array:
-    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
-
-
-_cpu_barrier.defjvps(lambda dx, _, x: dx)  # jax 0.5 has no derivative for the barrier
 
 
 LINEAR = Operation(
     {
         "plain": Candidate(partial(_unfused, _plain)),
         "xla": Candidate(partial(_unfused, _xla)),
+        "native_training": ForGradients(cpu_linear.linear, cpu_linear.obstacle),
         **kernels("linear", _fused_linear.fused, obstacle=_fused_linear.obstacle),
     }
 )

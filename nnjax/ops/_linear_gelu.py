@@ -13,7 +13,8 @@ from nnjax.errors import InputError
 from nnjax.ops._fused_linear import fused
 from nnjax.ops._gelu import gelu
 from nnjax.ops._linear import is_native, linear, native_linear
-from nnjax.ops.choice import Candidate, Operation, Requested
+from nnjax.ops.choice import Candidate, ForGradients, Operation, Requested
+from nnjax.ops.cpu import linear as cpu_linear
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
 from nnjax.ops.narrow import Narrow
@@ -65,10 +66,18 @@ def _kernel(run: Callable[..., jax.Array], *arrays: Any, approximate: bool, prec
     return fused(run, *arrays, activation=activation, precision=precision)
 
 
+def _on_a_cpu(function: Callable[..., Any], *arrays: Any, approximate: bool, precision: str) -> Any:
+    activation = "gelu_tanh" if approximate else "gelu"
+    return function(*arrays, None, activation=activation, precision=precision)
+
+
 LINEAR_GELU = Operation(
     {
         "plain": Candidate(partial(_unfused, "plain")),
         "xla": Candidate(partial(_unfused, "xla")),
+        "native_training": ForGradients(
+            partial(_on_a_cpu, cpu_linear.linear), partial(_on_a_cpu, cpu_linear.obstacle)
+        ),
         **kernels("linear", _kernel),
     }
 )

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.errors import InputError
-from nnjax.native.library import library
-from nnjax.ops.choice import Candidate, Native, Operation, Requested
+from nnjax.native.inference import library
+from nnjax.ops.choice import Candidate, ForGradients, Native, Operation, Requested
 from nnjax.ops.common import by_rows, is_float32, widen
+from nnjax.ops.cpu import norm as cpu_norm
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
 
@@ -146,6 +147,7 @@ NORM = Operation(
         "plain": Candidate(partial(_after_adding, partial(_scaled, _plain))),
         "xla": Candidate(partial(_after_adding, partial(_scaled, _xla))),
         "native": Native(_native_after_adding),
+        "native_training": ForGradients(cpu_norm.norm, cpu_norm.obstacle),
         **kernels("norm", _kernel, widest=32_768, obstacle=_kernel_obstacle),
     }
 )

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nnjax.native.library import LARGEST_HEAD, library
+from nnjax.native.inference import LARGEST_HEAD, library
 from nnjax.ops import _blockwise
 from nnjax.ops._attention import attention, describe, xla
 from nnjax.ops._attention_functions import SoftCap
 from nnjax.ops._decode_attention import decode_attention
-from nnjax.ops.choice import Implementation
-from nnjax.ops.rope import Scaling, rotary, rotary_angles
+from nnjax.ops.choice import Candidate, ForGradients, Implementation, Operation, Requested
+from nnjax.ops.cpu import heads as cpu_heads
+from nnjax.ops.kernel_timings import Work
+from nnjax.ops.rope import Scaling, rotary_angles
 from nnjax.ops.scoring import Rules
 from nnjax.runtime.model_axis import split_along
 from pallas_kernels.pairwise import Scoring
@@ -45,15 +47,28 @@ def by_head(cache: jax.Array) -> jax.Array:
     return split_along(cache, -2, rows=None)
 
 
+_SPLIT = Operation(
+    {
+        "plain": Candidate(cpu_heads.split_in_xla),
+        "xla": Candidate(cpu_heads.split_in_xla),
+        "native_training": ForGradients(cpu_heads.split, cpu_heads.obstacle),
+    }
+)
+
+
 def split_and_rotate(
-    qkv: jax.Array, heads: int, positions: jax.Array, theta: float | None, scaling: Scaling | None
+    qkv: jax.Array,
+    heads: int,
+    positions: jax.Array,
+    theta: float | None,
+    scaling: Scaling | None,
+    implementation: Requested = "xla",
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Queries, keys and values from qkv [batch, time, heads + 2 * kv_heads, dim]."""
-    kv_heads = (qkv.shape[2] - heads) // 2
-    qk, v = jnp.split(qkv, [heads + kv_heads], axis=2)
-    if theta is not None:
-        qk = rotary(qk, positions, theta=theta, scaling=scaling)
-    q, k = jnp.split(qk, [heads], axis=2)
+    angles = None if theta is None else rotary_angles(qkv, positions, theta, scaling)
+    is_fixed = not jnp.issubdtype(jnp.result_type(positions), jnp.inexact)  # so it has no gradient
+    request = implementation if is_fixed else "xla"
+    q, k, v = _SPLIT(Work("split_heads"), request, qkv, angles, heads=heads)
     # Along a model axis each device has them whole, and then keeps its own heads.
     q, k, v = (split_along(split_along(x, None), 2) for x in (q, k, v))
     return q, k, v

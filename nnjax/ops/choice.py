@@ -16,6 +16,7 @@ import jax.export
 from nnjax.errors import BackendError
 from nnjax.ops import kernel_timings
 from nnjax.ops._forward_mode import with_forward_mode
+from nnjax.ops.cpu.fitness import unbuilt, unpromising
 from nnjax.ops.kernel_timings import Work
 from pallas_kernels.target import Target, current_target
 
@@ -115,6 +116,16 @@ class Native(Candidate):
 
 
 @dataclass(frozen=True)
+class ForGradients(Candidate):
+    """A CPU kernel that `auto` takes where a call is differentiated. Other calls need no build."""
+
+    for_cpu: bool = True
+
+    def refusal(self, *arrays: Any, **options: Any) -> str | None:
+        return super().refusal(*arrays, **options) or unpromising()
+
+
+@dataclass(frozen=True)
 class Choice:
     """The implementation that one call of an operation got, and why."""
 
@@ -151,6 +162,10 @@ def _noting(made: list[Choice] | None, function: Callable[..., Any], *arguments:
         _made.reset(token)
 
 
+def _if_built(native: Callable[..., Any], xla: Callable[..., Any], *arrays: Any) -> Any:
+    return xla(*arrays) if unbuilt() else native(*arrays)
+
+
 @dataclass(frozen=True)
 class Operation:
     """An operation's implementations, by name and in order of preference."""
@@ -182,6 +197,8 @@ class Operation:
         run: Callable[..., Any] = partial(candidate.bind(chosen, work), **options)
         if candidate.reverse_only:
             run = with_forward_mode(run, fallback)
+        elif isinstance(candidate, ForGradients):
+            run = with_forward_mode(partial(_if_built, run, fallback), fallback, fallback)
         if request.name == "auto" and candidate.needs_gpu:  # the arrays may be on the CPU after all
             run = partial(jax.lax.platform_dependent, default=fallback, **{target.platform: run})
         return _noting(None, run, *arrays)  # `explain` leaves out what an implementation is made of
@@ -212,6 +229,8 @@ class Operation:
             for_gpu = [name for name, candidate in self.table.items() if candidate.needs_gpu]
             for name, candidate in self.table.items():
                 if candidate.for_cpu and target.platform == "cpu" and not obstacle(name):
+                    if isinstance(candidate, ForGradients):
+                        return Implementation(name), "under a derivative, on a CPU; else xla"
                     return Implementation(name), "the fastest on a CPU"
             if not for_gpu:
                 return Implementation("xla"), "its only fast implementation"

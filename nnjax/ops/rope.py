@@ -8,6 +8,7 @@ from nnjax.errors import InputError
 from nnjax.ops.common import wide_dtype, widen
 
 Scaling = tuple[float, float, float, float]
+Angles = tuple[jax.Array, jax.Array]
 
 
 def rotary(
@@ -23,14 +24,19 @@ def rotary(
     >>> rotary(jnp.ones((1, 1, 1, 2)), jnp.zeros((1, 1), int)).ravel().tolist()
     [1.0, 1.0]
     """
-    cos, sin = (part[..., None, :] for part in rotary_angles(x, positions, theta, scaling))
+    return turn(x, rotary_angles(x, positions, theta, scaling))
+
+
+def turn(x: jax.Array, angles: Angles) -> jax.Array:
+    """`rotary`, given its angles."""
+    cos, sin = (part[..., None, :] for part in angles)
     a, b = jnp.split(widen(x), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
 def rotary_angles(
     x: jax.Array, positions: jax.Array, theta: float, scaling: Scaling | None
-) -> tuple[jax.Array, jax.Array]:
+) -> Angles:
     """The cosines and sines, [batch, time, dim / 2], by which `rotary` turns `x`."""
     dim = x.shape[-1]
     if dim % 2:

@@ -30,6 +30,10 @@ class Adapted:
     def dtype(self) -> Any:
         return self.weight.dtype
 
+    @property
+    def T(self) -> "Adapted":
+        return Adapted(self.weight.T, self.b.T, self.a.T)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

@@ -72,13 +72,18 @@ def make_plan(
         tuned = LoRA(start.model, recipe.lora) if recipe.lora and not job.resumes else start.model
         recipe = replace(recipe, context=min(recipe.context, decoder_of(tuned).context))
 
+    precision = job.precision or sizing.choose_precision(backend)
+
+    def devices(model: Decoder | LoRA, cost: sizing.Cost) -> int:
+        natively = sizing.trains_natively(recipe, model, backend, precision)
+        return job.devices or sizing.choose_devices(recipe, cost, backend, job.mesh, natively)
+
     def row_length(tokenizer: Tokenizer, needed: int) -> int:
         if not job.grows_context or needed <= recipe.context:
             return recipe.context
         model = tuned or replace(recipe, context=_LONGEST_NEW_CONTEXT).model(tokenizer.vocab_size)
         cost = sizing.estimate(recipe, model)
-        count = job.devices or sizing.choose_devices(recipe, cost, backend, job.mesh)
-        where = runtime.select_backend(backend, count)
+        where = runtime.select_backend(backend, devices(model, cost))
         context = sizing.choose_context(recipe, decoder_of(model), cost, where, job, needed)
         return -largest(-context, backend)  # what the smallest machine allows
 
@@ -93,11 +98,7 @@ def make_plan(
     model = _running(model, job, recipe.dropout)
 
     cost = sizing.estimate(recipe, model)
-    job = replace(
-        job,
-        devices=job.devices or sizing.choose_devices(recipe, cost, backend, job.mesh),
-        precision=job.precision or sizing.choose_precision(backend),
-    )
+    job = replace(job, devices=devices(model, cost), precision=precision)
     _require_agreement(job, data, backend)
     backend = job.mesh.on(backend, job.devices, leaf_splits(model) if job.mesh.model > 1 else None)
     sizing.check_batch(recipe, backend)

@@ -1,14 +1,17 @@
 """What a recipe will cost, and how best to run it, worked out before anything compiles."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
+from typing import Any
 
 import jax
 
+from nnjax import ops
+from nnjax._cores import processor_features
 from nnjax._tree import Tree, parameter_shapes
 from nnjax.errors import InputError
 from nnjax.models import Decoder, LoRA
+from nnjax.ops.choice import inherit
 from nnjax.recipes.job import TrainingJob
 from nnjax.recipes.recipe import Recipe
 from nnjax.runtime import Backend
@@ -17,8 +20,8 @@ from nnjax.runtime.placement import Placement
 from nnjax.training.frozen import Frozen
 from nnjax.training.speed import flops_per_token
 
-# Every host device holds a copy of the model and repeats the update. Past this size the products
-# are large enough for one device to spread over the cores.
+# Without the native kernels, XLA keeps the cores busy on a small model only if each is a device
+# with its own rows. Past this size the products are large enough for one device to spread.
 _HOST_SPLIT_PARAMETERS = 30_000_000
 # What a step really takes over its lower bound, with a margin: for the weights, and for the rows.
 _STATE_MARGIN, _ROWS_MARGIN = 4, 8
@@ -46,10 +49,26 @@ def estimate(recipe: Recipe, model: Decoder | LoRA) -> Cost:
     return Cost(shapes, sum(sizes), trained, flops, flops * recipe.tokens_per_step)
 
 
-def choose_devices(recipe: Recipe, cost: Cost, backend: Backend, mesh: Placement) -> int:
+def choose_devices(
+    recipe: Recipe, cost: Cost, backend: Backend, mesh: Placement, natively: bool
+) -> int:
     """As many as will help."""
     is_large = backend.name == "cpu" and cost.parameters > _HOST_SPLIT_PARAMETERS
-    return backend.share[1] if is_large and not mesh.shards else most_devices(recipe, backend, mesh)
+    if (natively or is_large) and not mesh.shards:
+        return backend.share[1]
+    return most_devices(recipe, backend, mesh)
+
+
+def trains_natively(recipe: Recipe, model: Any, backend: Backend, precision: str) -> bool:
+    """Whether on one device the model's products would be native, and so use all the cores."""
+    width = (model.base if isinstance(model, LoRA) else model).width
+    shapes = (recipe.batch * recipe.context, width), (width, width)
+    with backend.as_target():
+        product = partial(
+            ops.linear, precision=precision, implementation=inherit(model.implementation)
+        )
+        made = ops.explain(product, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes))
+    return backend.share[1] == 1 and made[0].implementation == "native_training"
 
 
 def most_devices(recipe: Recipe, backend: Backend, mesh: Placement) -> int:
@@ -66,9 +85,7 @@ def choose_precision(backend: Backend) -> str:
     if backend.name == "cuda":
         return "fp16" if float(backend.devices[0].compute_capability) >= 7 else "f32"
     if backend.name == "cpu" and jax.__version_info__ >= (0, 10):  # an older XLA is slower in it
-        with suppress(OSError):
-            if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
-                return "bf16"
+        return "bf16" if "avx512_bf16" in processor_features() else "f32"
     return "f32"
 
 

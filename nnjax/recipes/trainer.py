@@ -22,6 +22,7 @@ from nnjax.errors import InputError, NonFiniteError
 from nnjax.formats import folders
 from nnjax.models import LoRA
 from nnjax.models.lora import merged
+from nnjax.ops.cpu import fitness
 from nnjax.recipes import sizing
 from nnjax.recipes._divergence import DivergedError, Divergence
 from nnjax.recipes._plan import Plan, decoder_of, make_plan
@@ -107,7 +108,10 @@ class _Trainer:
         speed = Speed(recipe.tokens_per_step, cost.token_flops, precision=precision)
         rehearsed = Counts()
         self.watcher.stage("compiling")
-        with ThreadPoolExecutor(1) as background:
+        alone = len(self.backend.devices) == 1
+        with ThreadPoolExecutor(1) as background, ThreadPoolExecutor(1) as builder:
+            if alone and sizing.trains_natively(recipe, self.plan.model, self.backend, precision):
+                builder.submit(fitness.unbuilt)  # which builds the kernels, on a first run
             scored, sampled = (background.submit(task) for task in self._rehearsals(rehearsed))
             params, key, state = self._initialize()
             scored.result()  # two threads must not run programs that span the devices at once
@@ -215,7 +219,7 @@ class _Trainer:
         blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.plan.cost.shapes)
         return (
             lambda: self._evaluate(blank, [self.plan.data.probe], counts),
-            lambda: self._sample(blank, 2, counts),
+            lambda: self._sample(blank, min(self.recipe.context + 2, _SAMPLE_TOKENS), counts),
         )
 
     def _initialize(self) -> tuple[Params, jax.Array | None, Tree]:

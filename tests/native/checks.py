@@ -1,18 +1,15 @@
-"""Each kernel against NumPy in float64. As a program, it runs them all for the sanitizer."""
+"""The sessions' kernels against NumPy in float64. As a program, it runs them for the sanitizer."""
 
 import ctypes
 import math
 import sys
-from functools import partial
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnjax import ops, reference
-from nnjax.native.library import ACTIVATIONS, library
-from nnjax.ops import _native_attention
+from nnjax.native.inference import library
+from nnjax.native.loading import ACTIVATIONS
 from nnjax.ops.packed import WEIGHT_FORMATS, pack
 from tests.helpers import assert_close, assert_identical, normal
 
@@ -111,41 +108,7 @@ def check_attention(kernels, starts, time, kv_heads, share, dim, capacity):
     assert_identical(moved[0], one[0])
 
 
-MASKS = [  # between them, every step of a mask's program
-    lambda xp, b, h, i, j: (xp.abs(i - j) < 40) | (j < 2),
-    lambda xp, b, h, i, j: ~(i + j >= 100) ^ (-(i - j) * (h + 1) > 30 + b),
-    lambda xp, b, h, i, j: xp.where(i != j, xp.minimum(i, j) <= 50, xp.maximum(i, j) == 7),
-    lambda xp, b, h, i, j: ((~(i ^ j) & 3) + (i > j).astype(np.int32) - 1).astype(bool),
-]
-
-
-def check_flash(kernels, queries, keys, dim, mask):
-    shapes = (2, queries, 4, dim), *[(2, keys, 2, dim)] * 2, (2, queries, 4, dim)
-    *qkv, dy = (normal(*shape, seed=n) for n, shape in enumerate(shapes))
-    options = {"causal": queries % 2 == 1, "key_mask": normal(2, keys) > -1.5}
-
-    def both_ways(tiles):
-        def call(*qkv):
-            y, pull_back = jax.vjp(
-                partial(ops.attention, mask_fn=partial(mask, jnp), **options), *qkv
-            )
-            return y, *pull_back(dy)
-
-        ours = {"library": lambda: kernels, "choose_tiles": lambda: tiles, "_SHORTEST": 1}
-        with mock.patch.multiple(_native_attention, **ours):
-            lowered = jax.jit(call).lower(*qkv)
-        assert "flash_backward" in lowered.as_text()
-        return lowered.compile()(*qkv)
-
-    y, backward = reference.attention(*qkv, mask_fn=partial(mask, np), **options)
-    assert_close(one := both_ways(1), (y, *backward(dy)), 2e-5)
-    assert_identical(both_ways(3), one)
-
-
 def check_all(kernels):
-    if jax.__version_info__ >= (0, 10):
-        for mask, shape in zip(MASKS[1:3], [(131, 200, 24), (70, 65, 256)], strict=True):
-            check_flash(kernels, *shape, mask)
     for width in WEIGHT_FORMATS:
         for shape in [(1, 1, 1), (1, 200, 333), (13, 65, 31), (600, 70, 40)]:
             check_linear(kernels, width, *shape, extras=shape[0] % 2)

@@ -3,12 +3,14 @@
 import shlex
 import sys
 
+import jax
+import numpy as np
 import pytest
 
-from nnjax import DenseSession
+from nnjax import DenseSession, ops
 from nnjax.errors import BackendError
 from nnjax.models import MLP
-from nnjax.native import _build, library
+from nnjax.native import _build, loading
 from tests.helpers import assert_close, normal, random_params
 
 WIDE = MLP((1000, 1000, 2))
@@ -18,7 +20,7 @@ WIDE = MLP((1000, 1000, 2))
 def compiler(kernels, tmp_path, monkeypatch):
     """Sets the lines that the compiler runs, and gives a count of its runs."""
     real, script, log = (
-        _build.build(kernels.instruction_set),
+        _build.build("inference", kernels.instruction_set),
         tmp_path / "c x x.py",
         tmp_path / "runs",
     )
@@ -30,22 +32,22 @@ def compiler(kernels, tmp_path, monkeypatch):
 
     monkeypatch.setenv("CXX", shlex.join([sys.executable, str(script)]))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "кэш [1]"))
-    monkeypatch.setattr(library, "_find", library._find.__wrapped__)
+    monkeypatch.setattr(loading, "_find", loading._find.__wrapped__)
     return use
 
 
 def test_a_build_is_kept_until_it_is_damaged_or_jaxlib_or_the_flags_change(compiler, monkeypatch):
     runs = compiler()
-    path = _build.build("portable")
+    path = _build.build("inference", "portable")
     whole = path.read_bytes()
-    assert (_build.build("portable"), runs()) == (path, 1)
+    assert (_build.build("inference", "portable"), runs()) == (path, 1)
     assert path.parent.stat().st_mode & 0o077 == 0
     path.write_bytes(whole[:5000])
-    assert (_build.build("portable").read_bytes(), runs()) == (whole, 2)
+    assert (_build.build("inference", "portable").read_bytes(), runs()) == (whole, 2)
     monkeypatch.setattr(_build, "version", lambda _: "0.0.1")
-    assert (_build.build("portable") != path, runs()) == (True, 3)
+    assert (_build.build("inference", "portable") != path, runs()) == (True, 3)
     monkeypatch.setenv("CXXFLAGS", "-g")
-    _build.build("portable")
+    _build.build("inference", "portable")
     assert runs() == len(list(path.parent.iterdir())) + 1 == 4
 
 
@@ -71,3 +73,21 @@ def test_without_kernels_auto_runs_xla_and_says_why(compiler, monkeypatch, lines
     session = DenseSession(source, "cpu")
     assert (session.implementation, session.implementation_reason) == ("xla", str(refusal.value))
     assert_close(session.predict(x), WIDE.apply(source[1], x))
+
+
+@pytest.mark.parametrize("variables", [{"CXX": "no-such-compiler"}, {"NNJAX_NATIVE": "off"}, {}])
+def test_without_kernels_a_gradient_is_xlas(compiler, monkeypatch, variables):
+    compiler("sys.exit('a.h:1: error: too old')")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    x = normal(256, 256)
+    slope = jax.jit(jax.grad(lambda kernel: ops.linear(x, kernel).sum()))
+    assert "nnjax-training" not in slope.lower(x).as_text()
+    assert_close(slope(x), x.T.astype(float) @ np.ones_like(x))
+
+
+def test_only_a_large_gradient_waits_for_a_build(compiler):
+    runs, small, large = compiler("sys.exit(1)"), normal(64, 64), normal(256, 256)
+    ops.linear(large, large)
+    jax.grad(lambda x: ops.linear(x, x).sum())(small)
+    assert runs() == 0

@@ -9,7 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nnjax.ops.packed import WEIGHT_FORMATS, pack
-from tests.helpers import ROOT, assert_close, assert_identical, need_compiler, normal, run_python
+from tests.helpers import (
+    ROOT,
+    assert_close,
+    assert_identical,
+    need_compiler,
+    needs_kernels,
+    normal,
+    run_python,
+)
 from tests.native import checks
 
 widths, few = st.sampled_from(WEIGHT_FORMATS), settings(max_examples=20)
@@ -113,7 +121,11 @@ def test_the_edge_refuses_what_does_not_fit(kernels):
                     jax.block_until_ready(call(**changes))
 
 
-def test_the_address_sanitizer_finds_nothing_but_a_planted_fault(kernels):
+@pytest.mark.parametrize(
+    ("kind", "module"),
+    [("inference", "checks"), pytest.param("training", "training_checks", marks=needs_kernels)],
+)
+def test_the_address_sanitizer_finds_nothing_but_a_planted_fault(kernels, kind, module):
     ask = partial(subprocess.check_output, text=True)
     names = "libasan.so", "libstdc++.so"
     runtimes = [ask([need_compiler(), f"-print-file-name={name}"]).strip() for name in names]
@@ -121,10 +133,10 @@ def test_the_address_sanitizer_finds_nothing_but_a_planted_fault(kernels):
         pytest.skip("The compiler has no AddressSanitizer")
     flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     env = {"CXXFLAGS": flags, "NNJAX_NATIVE": kernels.instruction_set, "JAX_PLATFORMS": "cpu"}
-    build = f"from nnjax.native._build import build; build({kernels.instruction_set!r})"
+    build = f"from nnjax.native._build import build; build({kind!r}, {kernels.instruction_set!r})"
     run_python("-c", build, env=env)
     env |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    done = run_python("-m", "tests.native.checks", "control", cwd=ROOT, env=env, status=1)
+    done = run_python("-m", f"tests.native.{module}", "control", cwd=ROOT, env=env, status=1)
     assert done.stdout == "clean\n", done.stderr
     assert "heap-buffer-overflow" in done.stderr
     assert "nnjax" in done.stderr.partition("#0")[2].partition("#2")[0]

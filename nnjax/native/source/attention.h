@@ -1,6 +1,7 @@
 // Rotary positions, the write to the cache, and causal attention over its filled part.
 #pragma once
 
+#include "activations.h"
 #include "threads.h"
 #include "vectors.h"
 
@@ -96,7 +97,7 @@ struct Attention {
   int64_t first_seen(int64_t token) const { return std::max<int64_t>(seen(token) - window, 0); }
 
   Floats capped(Floats scores) const {
-    return cap ? cap * activate(Activation::tanh, scores / cap) : scores;
+    return cap ? cap * activate(Activation::tanh, scores / cap).value : scores;
   }
 
   int64_t place(int64_t row, int64_t slot, int64_t head = 0) const {

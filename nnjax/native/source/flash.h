@@ -1,166 +1,268 @@
-// Long attention and its gradients, a tile of scores at a time, as in pallas_kernels/flash.py.
+// Attention and its gradients, a tile of scores at a time, as in pallas_kernels/flash.py.
 //
 // A tile is [keys][queries], with a lane for each query, so the softmax needs no sum across lanes.
+// A head's rows are copied into whole tiles as they are needed, with zeros past every edge.
 #pragma once
 
+#include "factors.h"
 #include "mask.h"
 #include "threads.h"
-#include "vectors.h"
 
 namespace nnjax {
 
 constexpr int kLargestFlashHead = 256;
 
 struct Flash {
-  // The queries and keys are whole tiles, and `dim` is whole panels.
   int64_t batch, heads, kv_heads, queries, keys, dim;
-  const float *q, *k, *v;  // [batch, heads or kv_heads, positions, dim]
+  const float *q, *k, *v;  // [batch, positions, heads or kv_heads, dim]
   const int32_t* walks;    // [batch, tiles of queries, 2 + tiles of keys], as `Walk` reads it
   float scale;
-  const Step* steps;  // the mask
+  const Step* steps;  // the mask, whose first operand is the last key that each query may see
   int64_t length, mask_heads, query_operands, key_operands;
-  const int32_t* of_queries;  // [batch, mask_heads, query_operands, queries]
-  const int32_t* of_keys;     // [batch, key_operands, keys]
+  const int32_t* of_queries;  // [batch, mask_heads, query_operands, queries in whole tiles]
+  const int32_t* of_keys;     // [batch, key_operands, keys in whole tiles]
 
-  // `out` is like `q`. `log_total` [batch, heads, queries] is in base 2.
+  // `out` is like `q`. `log_total` [batch, heads, queries in whole tiles] is in base 2.
   void forward(float* out, float* log_total, int64_t tiles) const {
-    const int64_t count = queries / kTile;
+    const int64_t count = ceil_div(queries, kTile);
     for_each(tiles, batch * heads * count, kTile * kTile * dim,
-             [&](int64_t n) { attend(n / count, n % count, out, log_total); });
+             [&](int64_t n) { attend(n / count, n % count, out, log_total + n * kTile); });
   }
 
-  // `dk` and `dv` are [batch, heads, keys, dim]: a task sums its own, in a fixed order.
-  void backward(const float* dout, const float* log_total, const float* delta, float* dq, float* dk,
+  // `dk` and `dv` are [batch, keys, heads, dim]: a task sums its own, in a fixed order.
+  void backward(const float* out, const float* dout, const float* log_total, float* dq, float* dk,
                 float* dv, int64_t tiles) const {
-    for_each(tiles, batch * heads, queries * kTile * dim, [&](int64_t head) {
-      float *own_dk = dk + head * keys * dim, *own_dv = dv + head * keys * dim;
-      std::fill_n(own_dk, keys * dim, 0);
-      std::fill_n(own_dv, keys * dim, 0);
-      for (int64_t tile = 0; tile < queries / kTile; ++tile) {
-        pull_back(head, tile, dout, log_total, delta, dq, own_dk, own_dv);
+    const int64_t count = ceil_div(queries, kTile);
+    for_each(tiles, batch * heads, count * kTile * kTile * dim, [&](int64_t head) {
+      for (int64_t key = 0; key < keys; ++key) {
+        for (float* x : {dk, dv}) std::fill_n(x + rows_of(head, heads, key, keys).at, dim, 0);
+      }
+      for (int64_t tile = 0; tile < count; ++tile) {
+        pull_back(head, tile, out, dout, log_total + (head * count + tile) * kTile, dq, dk, dv);
       }
     });
   }
 
  private:
   static constexpr float kLowest = -1e30f, kLog2E = 1.44269504f;
-  struct alignas(64) Scores { float at[kTile * kTile]; };
-  struct alignas(64) Turned { float at[kLargestFlashHead * kTile]; };  // [dim][queries]
+  static constexpr int kPanels = kTile / kPanel;
 
-  // to[r][c] (+)= the sum over n of a[r * down + n * across] * b[n][c]
-  template <bool Adds>
-  __attribute__((noinline)) static void product(float* to, int64_t rows, int64_t columns,
-                                                const float* a, int64_t down, int64_t across,
-                                                const float* b, int64_t depth) {
-    for (int64_t column = 0; column < columns; column += kPanel) {
-      for (int64_t row = 0; row < rows; row += kRows) {
-        with_constant<kRows>(rows - row, [&](auto constant) {
-          constexpr int height = constant;
-          float* const corner = to + row * columns + column;
-          const float *left = a + row * down, *right = b + column;
-          Floats sums[height][2] = {};
-          for (int64_t n = 0; n < depth; ++n, left += across, right += columns) {
-            const Floats first = load(right), second = load(right + kLanes);
-            NNJAX_UNROLL
-            for (int r = 0; r < height; ++r) {
-              sums[r][0] += first * left[r * down];
-              sums[r][1] += second * left[r * down];
-            }
-          }
-          NNJAX_UNROLL
-          for (int r = 0; r < 2 * height; ++r) {
-            float* at = corner + r / 2 * columns + r % 2 * kLanes;
-            store(at, Adds ? load(at) + sums[r / 2][r % 2] : sums[r / 2][r % 2]);
-          }
-        });
+  // Each is [positions][width()], or if turned, [width()][positions].
+  struct alignas(64) Tiles {
+    using Tile = float[kTile * kLargestFlashHead + kPanel];
+    float scores[kTile * kTile], dscores[kTile * kTile];
+    Tile q, q_turned, k, v, dout, dout_turned, sums_turned, rows;
+  };
+
+  // Up to a tile of one head's rows, in an array [batch, positions, heads, dim].
+  struct Rows {
+    int64_t at, stride, count;
+  };
+
+  // For each panel of queries, how many of a tile's keys it may see. The rest are not computed.
+  struct Reach {
+    int64_t keys[kPanels];
+  };
+
+  int64_t width() const { return round_up(dim, kPanel); }
+
+  // `head` counts through the batch.
+  Rows rows_of(int64_t head, int64_t heads, int64_t first, int64_t positions) const {
+    return {((head / heads * positions + first) * heads + head % heads) * dim, heads * dim,
+            std::min<int64_t>(kTile, positions - first)};
+  }
+
+  __attribute__((noinline)) void read(const float* from, Rows rows, float* to) const {
+    const int64_t size = dim, padded = width();
+    for (int64_t row = 0; row < kTile; ++row, to += padded) {
+      for (int64_t d = 0; d < padded; d += kLanes) {
+        if (d % 16 == 0)
+          __builtin_prefetch(from + rows.at + std::min(row + 16, rows.count - 1) * rows.stride +
+                             std::min(d, size));
+        const bool is_there = row < rows.count && d < size;
+        store(to + d, is_there ? load(from + rows.at + row * rows.stride + d, size - d) : Floats{});
       }
     }
   }
 
-  void turn(const float* rows, float factor, float* turned) const {
-    for (int query = 0; query < kTile; ++query) {
-      for (int d = 0; d < dim; ++d) turned[d * kTile + query] = rows[query * dim + d] * factor;
+  __attribute__((noinline)) void write(const float* from, Rows rows, float* to, bool adds) const {
+    const int64_t size = dim, padded = width();
+    for (int64_t row = 0; row < rows.count; ++row, from += padded) {
+      for (int64_t d = 0; d < size; d += kLanes) {
+        float* at = to + rows.at + row * rows.stride + d;
+        store(at, adds ? load(at, size - d) + load(from + d) : load(from + d), size - d);
+      }
     }
   }
 
-  // Calls visit(where the keys start, where their rows start in k and v), with `scores` filled.
-  // `head` counts through the batch. The scores are in base 2.
+  __attribute__((noinline)) static void turn(const float* from, int64_t rows, int64_t columns,
+                                             float factor, float* to) {
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      for (int64_t column = 0; column < columns; column += kLanes) {
+        Words square[kLanes];
+        NNJAX_UNROLL
+        for (int n = 0; n < kLanes; ++n)
+          square[n] = (Words)(load(from + (row + n) * columns + column) * factor);
+        transpose(square);
+        NNJAX_UNROLL
+        for (int n = 0; n < kLanes; ++n) store(to + (column + n) * rows + row, square[n]);
+      }
+    }
+  }
+
+  // One panel of `to`, whose rows lie `stride` apart, as do those of `b`.
+  __attribute__((noinline)) static void multiply(Strided a, int64_t rows, const float* b,
+                                                 int64_t depth, float* to, int64_t stride,
+                                                 bool adds) {
+    for (int64_t row = 0, height; row < rows; row += height) {
+      height = strip_height(rows - row);
+      const Strided strip{a.at + row * a.down, a.down, a.across};
+      if (height == kRows)
+        multiply_panel<Wide, kRows>(strip, b, stride, depth, to + row * stride, stride, adds);
+      else
+        multiply_panel<Wide, kFewestRows>(strip, b, stride, depth, to + row * stride, stride, adds);
+    }
+  }
+
+  // pairs[key][query] = by_key[key] . turned[][query]
+  void pair_up(const float* by_key, const float* turned, const Reach& reach, float* pairs) const {
+    for (int n = 0; n < kPanels; ++n) {
+      multiply({by_key, width(), 1}, reach.keys[n], turned + n * kPanel, dim, pairs + n * kPanel,
+               kTile, false);
+    }
+  }
+
+  // turned[][query] += the sum over keys of pairs[key][query] * by_key[key]
+  void sum_over_keys(const float* pairs, const float* by_key, const Reach& reach,
+                     float* turned) const {
+    for (int n = 0; n < kPanels; ++n) {
+      multiply({by_key, 1, width()}, round_up(dim, kFewestRows), pairs + n * kPanel, reach.keys[n],
+               turned + n * kPanel, kTile, true);
+    }
+  }
+
+  // by_key[key] = the sum over queries of pairs[key][query] * by_query[query]
+  void sum_over_queries(const float* pairs, const float* by_query, const Reach& reach,
+                        float* by_key) const {
+    int64_t key = 0;  // the keys up to here are done, and no earlier panel reaches further
+    for (int n = 0; n < kPanels; key = reach.keys[n++]) {
+      for (int64_t d = 0; d < width(); d += kPanel) {
+        multiply({pairs + key * kTile + n * kPanel, kTile, 1}, reach.keys[n] - key,
+                 by_query + n * kPanel * width() + d, kTile - n * kPanel,
+                 by_key + key * width() + d, width(), false);
+      }
+    }
+  }
+
+  // Calls visit(the first key, the reach), with `k`, `v` and `scores` filled. Scores are in base 2.
   template <class Visit>
-  void walk(int64_t head, int64_t tile, float* scores, Visit visit) const {
+  void walk(int64_t head, int64_t tile, Tiles& t, Visit visit) const {
     const int64_t row = head / heads, kv_head = head / (heads / kv_heads);
-    const int32_t* list = walks + (row * (queries / kTile) + tile) * (2 + keys / kTile);
-    const int64_t own = row * mask_heads + head % mask_heads;
-    Turned turned;
-    turn(q + (head * queries + tile * kTile) * dim, scale * kLog2E, turned.at);
+    const int64_t all_queries = round_up(queries, kTile), all_keys = round_up(keys, kTile);
+    const int32_t* list = walks + (row * (all_queries / kTile) + tile) * (2 + all_keys / kTile);
+    const int32_t* own = of_queries +
+                         (row * mask_heads + head % mask_heads) * query_operands * all_queries +
+                         tile * kTile;
+    read(q, rows_of(head, heads, tile * kTile, queries), t.q);
+    turn(t.q, kTile, width(), scale * kLog2E, t.q_turned);
+    std::fill_n(t.sums_turned, width() * kTile, 0);
+
+    int64_t last[kPanels];  // made to rise from panel to panel
+    for (int n = 0; n < kPanels; ++n) {
+      last[n] = std::max<int64_t>(n ? last[n - 1] : -1,
+                                  *std::max_element(own + n * kPanel, own + (n + 1) * kPanel));
+    }
     for (int64_t step = 0; step < list[1]; ++step) {
-      const int64_t start = list[2 + step] * int64_t(kTile), at = (kv_head * keys + start) * dim;
-      product<false>(scores, kTile, kTile, k + at, dim, 1, turned.at, dim);
-      if (step >= list[0]) {
-        Mask{steps, length, of_queries + own * query_operands * queries + tile * kTile,
-             of_keys + row * key_operands * keys + start, queries, keys}
-            .hide(scores);
+      const int64_t start = list[2 + step] * int64_t(kTile);
+      Reach reach;
+      for (int n = 0; n < kPanels; ++n) {
+        reach.keys[n] = round_up(std::clamp<int64_t>(last[n] + 1 - start, 0, kTile), kFewestRows);
       }
-      visit(start, at);
+      read(k, rows_of(kv_head, kv_heads, start, keys), t.k);
+      read(v, rows_of(kv_head, kv_heads, start, keys), t.v);
+      pair_up(t.k, t.q_turned, reach, t.scores);
+      if (step >= list[0]) {
+        Mask{steps,       length,  own, of_keys + row * key_operands * all_keys + start,
+             all_queries, all_keys}
+            .hide(t.scores);
+      }
+      visit(start, reach);
     }
   }
 
   void attend(int64_t head, int64_t tile, float* out, float* log_total) const {
-    Scores scores;
-    Turned mixed;
+    Tiles& t = scratch<Tiles>();
     Floats peak[kTileVectors], sum[kTileVectors] = {};
     std::fill_n(peak, kTileVectors, all(kLowest));
-    std::fill_n(mixed.at, dim * kTile, 0);
-    walk(head, tile, scores.at, [&](int64_t, int64_t at) {
+    auto scale_sums = [&, size = dim](int n, Floats factor) {
+      float* x = t.sums_turned + n * kLanes;
+      for (int64_t d = 0; d < size; ++d, x += kTile) store(x, load(x) * factor);
+    };
+    walk(head, tile, t, [&](int64_t, const Reach& reach) {
       for (int n = 0; n < kTileVectors; ++n) {
-        float* const column = scores.at + n * kLanes;
+        float *const column = t.scores + n * kLanes, *const end =
+                                                         column + reach.keys[n / 2] * kTile;
         Floats best = peak[n], added = {};
-        for (int key = 0; key < kTile; ++key) best = larger(load(column + key * kTile), best);
-        for (int key = 0; key < kTile; ++key) {
-          const Floats weights = exp2_of_negative(load(column + key * kTile) - best);
-          store(column + key * kTile, weights);
+        for (float* x = column; x < end; x += 2 * kTile)
+          best = larger(larger(load(x), load(x + kTile)), best);
+        for (float* x = column; x < end; x += kTile) {
+          const Floats weights = exp2_of_negative(load(x) - best);
+          store(x, weights);
           added += weights;
         }
         const Floats shrink = exp2_of_negative(peak[n] - best);
-        for (float* x = mixed.at + n * kLanes; x < mixed.at + dim * kTile; x += kTile) {
-          store(x, load(x) * shrink);
-        }
+        scale_sums(n, shrink);
         sum[n] = sum[n] * shrink + added;
         peak[n] = best;
       }
-      product<true>(mixed.at, dim, kTile, v + at, 1, dim, scores.at, kTile);
+      sum_over_keys(t.scores, t.v, reach, t.sums_turned);
     });
 
-    for (int query = 0; query < kTile; ++query) {
-      const int64_t place = head * queries + tile * kTile + query;
-      const float total = std::max(sum[query / kLanes][query % kLanes], -1 / kLowest);
-      const float share = 1 / total;  // with no keys, the output is 0
-      for (int d = 0; d < dim; ++d) out[place * dim + d] = mixed.at[d * kTile + query] * share;
-      log_total[place] = peak[query / kLanes][query % kLanes] + std::log2(total);
+    for (int n = 0; n < kTileVectors; ++n) {
+      const Floats total = larger(all(-1 / kLowest), sum[n]);  // with no keys, the output is 0
+      scale_sums(n, 1 / total);
+      for (int lane = 0; lane < kLanes; ++lane)
+        *log_total++ = peak[n][lane] + std::log2(total[lane]);
     }
+    turn(t.sums_turned, width(), kTile, 1, t.rows);
+    write(t.rows, rows_of(head, heads, tile * kTile, queries), out, false);
   }
 
-  void pull_back(int64_t head, int64_t tile, const float* dout, const float* log_total,
-                 const float* delta, float* dq, float* dk, float* dv) const {
-    const int64_t first = head * queries + tile * kTile;
-    Scores weights, dscores;
-    Turned dout_turned, dq_turned;
-    turn(dout + first * dim, 1, dout_turned.at);
-    std::fill_n(dq_turned.at, dim * kTile, 0);
-    walk(head, tile, weights.at, [&](int64_t start, int64_t at) {
-      product<false>(dscores.at, kTile, kTile, v + at, dim, 1, dout_turned.at, dim);
-      for (int n = 0; n < kTile * kTile; n += kLanes) {
-        const int64_t query = first + n % kTile;
-        const Floats weight = exp2_of_negative(load(weights.at + n) - load(log_total + query));
-        store(weights.at + n, weight);
-        store(dscores.at + n, weight * (load(dscores.at + n) - load(delta + query)) * scale);
-      }
-      product<true>(dv + start * dim, kTile, dim, weights.at, kTile, 1, dout + first * dim, kTile);
-      product<true>(dk + start * dim, kTile, dim, dscores.at, kTile, 1, q + first * dim, kTile);
-      product<true>(dq_turned.at, dim, kTile, k + at, 1, dim, dscores.at, kTile);
-    });
-    for (int query = 0; query < kTile; ++query) {
-      for (int d = 0; d < dim; ++d) dq[(first + query) * dim + d] = dq_turned.at[d * kTile + query];
+  void pull_back(int64_t head, int64_t tile, const float* out, const float* dout,
+                 const float* log_total, float* dq, float* dk, float* dv) const {
+    Tiles& t = scratch<Tiles>();
+    const Rows own = rows_of(head, heads, tile * kTile, queries);
+    read(out, own, t.rows);
+    read(dout, own, t.dout);
+    turn(t.dout, kTile, width(), 1, t.dout_turned);
+    // The softmax's gradient needs each query's sum of weight * dweight, which is also out . dout.
+    float delta[kTile];
+    for (int64_t query = 0, n = 0, size = width(); query < kTile; ++query) {
+      Floats sum = {};
+      for (; n < (query + 1) * size; n += kLanes) sum += load(t.rows + n) * load(t.dout + n);
+      delta[query] = total(sum);
     }
+
+    walk(head, tile, t, [&](int64_t start, const Reach& reach) {
+      pair_up(t.v, t.dout_turned, reach, t.dscores);
+      for (int n = 0; n < kTile; n += kLanes) {
+        const Floats shift = load(log_total + n), overlap = load(delta + n), factor = all(scale);
+        for (int64_t at = n, end = reach.keys[n / kPanel] * kTile; at < end; at += kTile) {
+          const Floats weight = exp2_of_negative(load(t.scores + at) - shift);
+          store(t.scores + at, weight);
+          store(t.dscores + at, weight * (load(t.dscores + at) - overlap) * factor);
+        }
+      }
+      Rows reached = rows_of(head, heads, start, keys);
+      reached.count = std::min(reached.count, reach.keys[kPanels - 1]);
+      sum_over_queries(t.scores, t.dout, reach, t.rows);
+      write(t.rows, reached, dv, true);
+      sum_over_queries(t.dscores, t.q, reach, t.rows);
+      write(t.rows, reached, dk, true);
+      sum_over_keys(t.dscores, t.k, reach, t.sums_turned);
+    });
+    turn(t.sums_turned, width(), kTile, 1, t.rows);
+    write(t.rows, own, dq, false);
   }
 };
 

@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "activations.h"
 #include "threads.h"
 #include "widths.h"
 
@@ -124,7 +125,7 @@ struct Linear {
       const Floats shift = bias ? load(bias + column, left) : Floats{};
       for (int64_t r = 0, at = row * outputs + column; r < count; ++r, at += outputs) {
         Floats value = results[r][half] + shift;
-        if (activation != Activation::identity) value = activate(activation, value);
+        if (activation != Activation::identity) value = activate(activation, value).value;
         store(y + at, gate ? value * load(gate + at, left) : value, left);
       }
     }

@@ -8,7 +8,7 @@ namespace nnjax {
 constexpr int kTile = 64, kTileVectors = kTile / kLanes;
 constexpr int kLongestMask = 128;  // steps
 
-// In the order of MASK_STEPS in library.py. A truth value is 0 or 1.
+// In the order of MASK_STEPS in training.py. A truth value is 0 or 1.
 enum class Op : int32_t {
   constant, of_query, of_key, add, sub, mul, min, max, bit_and, bit_or, bit_xor, eq, lt, select, end
 };

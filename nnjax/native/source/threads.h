@@ -1,18 +1,13 @@
 // Sharing a kernel's tasks among threads. A task computes the same whichever thread takes it.
-//
-// A token needs some hundreds of kernels of ten microseconds each, and waking a sleeping thread
-// takes about as long. So these threads, unlike XLA's, spin briefly before they sleep.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
-#include <exception>
-#include <mutex>
-#include <thread>
+
+#include <sched.h>
 
 namespace nnjax {
 
@@ -56,7 +51,7 @@ class Job {
 
 // Whether `ready` came true within a short time. Between tries, other threads may have the core.
 template <class Ready>
-bool spin_until(Ready ready) {
+bool spin_until(Ready ready, int microseconds = 1000) {
   auto deadline = std::chrono::steady_clock::time_point::max();
   for (;;) {
     for (int n = 0; n < 256; ++n) {
@@ -67,75 +62,13 @@ bool spin_until(Ready ready) {
     }
     auto now = std::chrono::steady_clock::now();
     if (now > deadline) return false;
-    deadline = std::min(deadline, now + std::chrono::milliseconds(1));
-    std::this_thread::yield();
+    deadline = std::min(deadline, now + std::chrono::microseconds(microseconds));
+    sched_yield();
   }
 }
 
-class alignas(64) Helper {
- public:
-  explicit Helper(int tile) {
-    std::thread([this, tile] { serve(tile); }).detach();
-  }
-
-  void offer(Job* job) {
-    job_ = job;
-    state_ = kOffered;
-    if (asleep_) {
-      std::lock_guard lock(mutex_);
-      wake_.notify_one();
-    }
-  }
-
-  // Takes the offer back, or if it was accepted, waits until the helper has left the job.
-  void withdraw() {
-    if (State offered = kOffered; state_.compare_exchange_strong(offered, kIdle)) return;
-    while (!spin_until([this] { return state_ == kIdle; })) continue;
-  }
-
- private:
-  enum State { kIdle, kOffered, kWorking };
-
-  void serve(int tile) {
-    auto is_offered = [this] { return state_ == kOffered; };
-    for (;;) {
-      if (!spin_until(is_offered)) {
-        std::unique_lock lock(mutex_);
-        asleep_ = true;
-        if (!is_offered()) wake_.wait(lock);
-        asleep_ = false;
-      }
-      if (State offered = kOffered; state_.compare_exchange_strong(offered, kWorking)) {
-        std::fesetenv(&job_->rounding);
-        job_->work(tile);
-        state_ = kIdle;
-      }
-    }
-  }
-
-  std::atomic<State> state_{kIdle};
-  std::atomic<bool> asleep_{false};
-  Job* job_ = nullptr;
-  std::mutex mutex_;
-  std::condition_variable wake_;
-};
-
-// Runs a job with the process's helpers, or alone while another caller has them.
-inline void run(Job& job, int tiles) {
-  static std::atomic<bool> taken;
-  static Helper* helpers[kMostTiles];  // never destroyed: their threads last as long as the process
-  static int started = 0;
-  if (taken.exchange(true, std::memory_order_acquire)) return job.work(0);
-  try {
-    for (; started < tiles - 1; ++started) helpers[started] = new Helper(started + 1);
-  } catch (const std::exception&) {
-    tiles = started + 1;  // the system allows no more threads
-  }
-  for (int n = 0; n < tiles - 1; ++n) helpers[n]->offer(&job);
-  job.work(0);
-  for (int n = 0; n < tiles - 1; ++n) helpers[n]->withdraw();
-  taken.store(false, std::memory_order_release);
-}
+// Each library has its own: see own_threads.h and xla_threads.h.
+inline void run(Job& job, int tiles);
 
 // Calls task(0) to task(count - 1), on up to `tiles` threads. `cost` is one task's operations.
 template <class Task>
@@ -148,6 +81,17 @@ void for_each(int64_t tiles, int64_t count, int64_t cost, const Task& task) {
     Job job(tiles, count, task);
     run(job, tiles);
   }
+}
+
+// This thread's own `Memory`, for what is too large for a stack.
+template <class Memory>
+Memory& scratch() {
+  struct Owner {
+    Memory* memory = new Memory;
+    ~Owner() { delete memory; }
+  };
+  thread_local Owner own;
+  return *own.memory;
 }
 
 }  // namespace nnjax

@@ -6,7 +6,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#ifdef __AVX2__
+#include <utility>
+#ifdef __AVX512BW__  // elsewhere only widths.h needs it, and it is slow to read
 #include <immintrin.h>
 #endif
 
@@ -32,6 +33,7 @@ typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // Into the second-level cache. An address need not be valid, so it is a number and not a pointer.
 NNJAX_INLINE void prefetch(uintptr_t address) {
@@ -60,21 +62,42 @@ NNJAX_INLINE Ints lane_numbers() {
   return numbers;
 }
 
-// As many floats as are `left` in a row, at least one and up to a vector's worth. The rest are 0.
-NNJAX_INLINE Floats load(const float* from, int64_t left) {
-  if (__builtin_expect(left >= kLanes, true)) return load(from);
-#if defined(__AVX512BW__)
-  return _mm512_maskz_loadu_ps((1 << left) - 1, from);
-#elif defined(__AVX2__)
-  return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < int32_t(left)));
+#ifdef __AVX512BW__
+NNJAX_INLINE Floats load_part(const float* from, int count) {
+  return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+}
+
+NNJAX_INLINE void store_part(float* to, Floats v, int count) {
+  _mm512_mask_storeu_ps(to, (1 << count) - 1, v);
+}
 #else
-  return Floats{from[0], left > 1 ? from[1] : 0, left > 2 ? from[2] : 0, 0};
+NNJAX_INLINE Floats load_part(const float* from, int count) {
+#if defined(__AVX2__) && !defined(__clang__)
+  return __builtin_ia32_maskloadps256(reinterpret_cast<const Floats*>(from),
+                                      lane_numbers() < count);
+#else
+  Floats v = {};
+  for (int lane = 0; lane < count; ++lane) v[lane] = from[lane];
+  return v;
 #endif
 }
 
+NNJAX_INLINE void store_part(float* to, Floats v, int count) {
+#if defined(__AVX2__) && !defined(__clang__)
+  __builtin_ia32_maskstoreps256(reinterpret_cast<Floats*>(to), lane_numbers() < count, v);
+#else
+  for (int lane = 0; lane < count; ++lane) to[lane] = v[lane];
+#endif
+}
+#endif
+
+// As many floats as are `left` in a row, at least one and up to a vector's worth. The rest are 0.
+NNJAX_INLINE Floats load(const float* from, int64_t left) {
+  return __builtin_expect(left >= kLanes, true) ? load(from) : load_part(from, left);
+}
+
 NNJAX_INLINE void store(float* to, Floats v, int64_t left) {
-  if (__builtin_expect(left >= kLanes, true)) return store(to, v);
-  for (int lane = 0; lane < left; ++lane) to[lane] = v[lane];
+  __builtin_expect(left >= kLanes, true) ? store(to, v) : store_part(to, v, left);
 }
 
 // Combines all lanes, by halves.
@@ -118,43 +141,34 @@ NNJAX_INLINE Floats exp2_of_negative(Floats x) {
   x = larger(all(-127), x);  // where the exponent's bits are all 0
   Floats rounded = x + kRounder, r = x - (rounded - kRounder), series = all(1.54035304e-4f);
   NNJAX_UNROLL
-  for (float c : {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1.0f}) {
+  for (float c :
+       {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1.0f}) {
     series = series * r + c;
   }
   return series * (Floats)(((Words)rounded + 127) << 23);
 }
 
-NNJAX_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
+// Exchanges the two blocks of `Size` lanes that lie off the diagonal, in each square of four.
+template <int Size, size_t... Lane>
+NNJAX_INLINE void swap_blocks(Words& a, Words& b, std::index_sequence<Lane...>) {
+#ifdef __clang__
+#define NNJAX_SHUFFLE(lane) __builtin_shufflevector(a, b, (lane)...)
+#else
+#define NNJAX_SHUFFLE(lane) __builtin_shuffle(a, b, Words{(lane)...})
+#endif
+  const Words upper = NNJAX_SHUFFLE(Lane & Size ? kLanes + Lane - Size : Lane);
+  b = NNJAX_SHUFFLE(Lane & Size ? kLanes + Lane : Lane + Size);
+  a = upper;
+}
 
-// In the order of ACTIVATIONS in library.py.
-enum class Activation { identity, relu, relu_squared, silu, sigmoid, tanh, gelu, gelu_tanh, end };
-
-inline Floats activate(Activation activation, Floats x) {
-  switch (activation) {
-    case Activation::relu:
-      return larger(all(0), x);
-    case Activation::relu_squared:
-      return larger(all(0), x) * larger(all(0), x);
-    case Activation::silu:
-      return x * sigmoid(x);
-    case Activation::sigmoid:
-      return sigmoid(x);
-    case Activation::tanh:  // near 0 the subtraction would cancel, and the series is exact
-      return magnitude(x) < 0.1f ? x + x * x * x * (x * x * (2.0f / 15) - 1.0f / 3)
-                                 : 2 * sigmoid(2 * x) - 1;
-    case Activation::gelu: {  // Abramowitz and Stegun, formula 7.1.26
-      Floats t = 1 / (1 + 0.3275911f * 0.70710678f * magnitude(x)), series = {};
-      for (float c : {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
-        series = (series + c) * t;
-      }
-      Floats tail = 0.5f * series * exp(-0.5f * x * x);
-      return x * (x < 0 ? tail : 1 - tail);
-    }
-    case Activation::gelu_tanh:
-      return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
-    default:
-      return x;
+template <int Size = kLanes / 2>
+NNJAX_INLINE void transpose(Words (&square)[kLanes]) {
+  NNJAX_UNROLL
+  for (int n = 0; n < kLanes; ++n) {
+    if (!(n & Size))
+      swap_blocks<Size>(square[n], square[n | Size], std::make_index_sequence<kLanes>());
   }
+  if constexpr (Size > 1) transpose<Size / 2>(square);
 }
 
 // Calls `body` with `count`, from 1 to Most, as a constant that its loops can be unrolled by.

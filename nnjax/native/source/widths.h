@@ -4,6 +4,10 @@
 // by a vector of outputs' weights, in which each lane holds the kStep weights of one output.
 #pragma once
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include "vectors.h"
 
 namespace nnjax {

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnjax.native.library import LONGEST_MASK, MASK_STEPS
+from nnjax.native.training import LONGEST_MASK, MASK_STEPS
 from pallas_kernels.pairwise import HEAD, KEY, Scoring, interpret
 from pallas_kernels.visibility import Visibility
 

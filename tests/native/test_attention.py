@@ -1,4 +1,4 @@
-"""Long attention through `auto`: the fused kernel where it can run, and XLA everywhere else."""
+"""Attention through `auto`: the fused kernel where it can run, and XLA everywhere else."""
 
 from functools import partial
 
@@ -13,18 +13,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from nnjax import ops
 from nnjax._conformance import CASES, TOLERANCES, error
 from nnjax.errors import BackendError
-from nnjax.ops import _native_attention
+from nnjax.ops.cpu import fitness
 from tests.helpers import assert_close, need_compiler, needs_kernels, normal
-from tests.native import checks
+from tests.native import training_checks as checks
 
 pytestmark = needs_kernels
 X = normal(2, 130, 2, 8)
-
-
-@pytest.fixture
-def at_any_length(monkeypatch):
-    need_compiler()
-    monkeypatch.setattr(_native_attention, "_SHORTEST", 1)
 
 
 def chosen(tokens=4096, **options):
@@ -43,35 +37,34 @@ def test_auto_takes_it_only_for_what_is_long_and_fits(monkeypatch):
     assert {chosen(mask_fn=mask) for mask in (None, *masks)} == {"native_tiled"}
     table = jnp.ones((9, 9), bool)
     others = [
-        {"tokens": 4095},
         {"score_fn": ops.SoftCap(3)},
         {"mask_fn": lambda b, h, i, j: (i - j) % 2 == 0},
         {"mask_fn": lambda b, h, i, j: 0.5 * i > j},
         {"mask_fn": lambda b, h, i, j: table[i % 9, j % 9]},
     ]
     assert [chosen(**options) for options in others] == ["xla"] * len(others)
+    assert [chosen(tokens) for tokens in (4095, 100)] == ["native_training", "xla"]
 
     def no_compiler():
         raise BackendError("The native kernels are off.")
 
-    monkeypatch.setattr(_native_attention, "library", no_compiler)
-    assert chosen() == "xla"
+    monkeypatch.setattr(fitness, "library", no_compiler)
+    assert chosen() != "native_tiled"
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.op == "attention"], ids=str)
-def test_conformance(at_any_length, case):
-    dtype = "bfloat16" if case.label == "packed" else "float32"
-    assert error(case, "auto", dtype) < TOLERANCES[dtype]
+def test_narrow_inputs_are_widened(at_any_size):
+    [case] = [case for case in CASES if str(case) == "attention: packed"]
+    assert error(case, "auto", "bfloat16") < TOLERANCES["bfloat16"]
 
 
 @settings(max_examples=8)
 @given(st.integers(1, 200), st.integers(1, 200), st.integers(1, 70), st.sampled_from(checks.MASKS))
-def test_any_shape_under_any_mask(kernels, queries, keys, dim, mask):
-    checks.check_flash(kernels, queries, keys, dim, mask)
+def test_any_shape_under_any_mask(training_kernels, queries, keys, dim, mask):
+    checks.check_flash(training_kernels, queries, keys, dim, mask)
 
 
 @pytest.mark.core
-def test_transformations_that_the_kernel_lacks_go_through_xla(at_any_length):
+def test_transformations_that_the_kernel_lacks_go_through_xla(at_any_size):
     def each(form):
         slope = jax.grad(partial(loss, form=form))
         return {
@@ -88,7 +81,7 @@ def test_transformations_that_the_kernel_lacks_go_through_xla(at_any_length):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
-def test_a_sharded_batch_stays_where_it_is(at_any_length, kind):
+def test_a_sharded_batch_stays_where_it_is(at_any_size, kind):
     types = (getattr(jax.sharding.AxisType, kind.replace("shard_map", "Auto")),)
     mesh, rows = Mesh(np.array(jax.devices("cpu")[:2]), ("rows",), types), PartitionSpec("rows")
     slope = jax.grad(loss)

@@ -1,0 +1,1 @@
+"""Operations that train on a CPU through the native kernels, forward and backward."""
