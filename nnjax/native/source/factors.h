@@ -70,7 +70,7 @@ template <class Factors, int Height>
 NNJAX_INLINE void multiply_panel(Strided a, const float* b, int64_t b_stride, int64_t depth,
                                  float* to, int64_t to_stride, bool adds) {
   Floats sums[Height][2] = {};
-  _Pragma("GCC unroll 2") for (int64_t n = 0; n < depth; ++n, a.at += a.across, b += b_stride) {
+  _Pragma("GCC unroll 4") for (int64_t n = 0; n < depth; ++n, a.at += a.across, b += b_stride) {
     const Words first = load<Words>(b), second = load<Words>(b + kLanes);
     NNJAX_UNROLL
     for (int row = 0; row < Height; ++row) {

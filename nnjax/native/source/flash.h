@@ -76,9 +76,6 @@ struct Flash {
     const int64_t size = dim, padded = width();
     for (int64_t row = 0; row < kTile; ++row, to += padded) {
       for (int64_t d = 0; d < padded; d += kLanes) {
-        if (d % 16 == 0)
-          __builtin_prefetch(from + rows.at + std::min(row + 16, rows.count - 1) * rows.stride +
-                             std::min(d, size));
         const bool is_there = row < rows.count && d < size;
         store(to + d, is_there ? load(from + rows.at + row * rows.stride + d, size - d) : Floats{});
       }
