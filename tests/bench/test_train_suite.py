@@ -6,7 +6,7 @@ import pytest
 
 import nnjax
 from nnjax._tree import named_leaves
-from nnjax.bench import _gpt2
+from nnjax.bench import _generate, _gpt2, _lora
 from nnjax.bench._processes import run_module
 from nnjax.bench.plan import BenchPlan
 from nnjax.data import random_windows
@@ -83,3 +83,16 @@ def test_a_process_is_measured_apart_from_its_parent(tmp_path, monkeypatch):
     assert small.peak_bytes < 100e6 < 200e6 < large.peak_bytes < 300e6
     with pytest.raises(NnjaxError, match="ValueError"):
         run_module("hog", ["many"])
+
+
+def test_the_lora_case_starts_from_the_peers_loss(tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    _generate.make_up(tmp_path / "ours")
+    run_module("nnjax", ("export", tmp_path / "ours", tmp_path / "theirs"))
+    monkeypatch.setattr(_lora, "_ROUNDS", 1)
+    monkeypatch.setattr(_lora.sizing, "choose_precision", lambda _: "f32")
+    plan = BenchPlan(quick=True, model=str(tmp_path / "theirs"))
+    ours, peer = _lora.run(plan, select_backend("cpu"))
+    assert (ours.status, peer.status, peer.peer) == ("ok", "ok", True)
+    assert ours.error < 1e-4
+    assert "GB resident" in ours.note

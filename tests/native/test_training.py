@@ -18,6 +18,10 @@ from nnjax.losses import next_token_loss
 from nnjax.models import Decoder, LoRA
 from nnjax.native.loading import ACTIVATIONS
 from nnjax.ops.cached_attention import split_and_rotate
+from nnjax.recipes import sizing
+from nnjax.recipes.recipe import PRESETS
+from nnjax.runtime import select_backend
+from nnjax.runtime.placement import Placement
 from nnjax.training import fit
 from tests.helpers import assert_close, assert_identical, needs_kernels, normal, random_params
 from tests.native import training_checks as checks
@@ -133,6 +137,20 @@ def test_a_resumed_run_is_the_same_bits_on_other_threads(training_kernels):
 
     half, whole = train(1, random_params(model), 3), train(2, random_params(model), 6)
     assert_identical(train(3, half.params, 6, resume=half.state).params, whole.params)
+
+
+@pytest.mark.parametrize(
+    ("changes", "precision", "form", "devices"),
+    [({}, "f32", "", 1), ({}, "f32", "off", 2), ({}, "fp16", "", 2), ({"width": 16}, "f32", "", 2)],
+)
+def test_a_recipe_takes_host_devices_only_where_xla_has_the_products(
+    training_kernels, monkeypatch, changes, precision, form, devices
+):
+    monkeypatch.setenv("NNJAX_NATIVE", form or training_kernels.instruction_set)
+    recipe, backend = replace(PRESETS["quick"], **changes), select_backend("cpu", 2)
+    natively = sizing.trains_natively(recipe, model := recipe.model(65), backend, precision)
+    cost = sizing.estimate(recipe, model)
+    assert sizing.choose_devices(recipe, cost, backend, Placement(), natively) == devices
 
 
 def test_programs_that_run_at_once_share_the_threads(at_any_size):
