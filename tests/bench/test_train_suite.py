@@ -88,7 +88,7 @@ def test_a_process_is_measured_apart_from_its_parent(tmp_path, monkeypatch):
 def test_the_lora_case_starts_from_the_peers_loss(tmp_path, monkeypatch):
     pytest.importorskip("peft")
     _generate.make_up(tmp_path / "ours")
-    run_module("nnjax", ("export", tmp_path / "ours", tmp_path / "theirs"))
+    run_module("nnjax", ("export", tmp_path / "ours", "--out", tmp_path / "theirs"))
     monkeypatch.setattr(_lora, "_ROUNDS", 1)
     monkeypatch.setattr(_lora.sizing, "choose_precision", lambda _: "f32")
     plan = BenchPlan(quick=True, model=str(tmp_path / "theirs"))

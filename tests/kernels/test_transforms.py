@@ -156,7 +156,7 @@ def test_training_through_the_kernels_follows_xla(backend, form, model):
     assert_close(ours, list(train("xla")[1:]))
     assert ours[0][-1] < ours[0][0] - 0.1
     by_xla = {(work.op, work.variant) for work, name in made.items() if not name.startswith(form)}
-    assert by_xla == {("linear", "identity")}
+    assert by_xla == {("linear", "identity"), ("split_heads", "")}
     fused = {(work.op, work.variant) for work in made}
     assert fused >= (
         {("layer_norm", "residual"), ("linear_gelu", "tanh")}
