@@ -155,7 +155,7 @@ def test_divergence_keeps_the_last_good_checkpoint(backend, cli):
         (b"x" * 999, ("--vocab", 300), "--tokenizer bpe"),
         (b"x" * 999, ("--preset", "huge"), "quick, nanogpt-cpu, small, gpt2"),
         (b"x" * 999, ("--precision", "f8"), "f32, bf16"),
-        (b"x" * 999, ("--backend", "tpu"), "auto, cpu, cuda, rocm, metal"),
+        (b"x" * 999, ("--backend", "npu"), "auto, cpu, cuda, rocm, metal, tpu"),
         (b"x" * 999, ("--backend", "cpu", "--devices", 2, "--batch", 3), "batch of 3"),
         (b"x" * 999, ("--out", "text.txt/run"), "Cannot write to text.txt/run"),
         (b"x" * 999, ("--out", "."), "holds other files"),

@@ -15,7 +15,6 @@ import pytest
 
 import nnjax
 from nnjax._printable import printable
-from nnjax.cli import _serve
 from nnjax.cli._app import app
 from nnjax.data import CharTokenizer
 from nnjax.errors import InputError
@@ -56,7 +55,7 @@ def test_listening_wider_takes_a_key_unless_told_not_to(parrot, monkeypatch, cap
         "nnjax.serving.app.create_app", lambda session, settings: keys.append(settings.api_key)
     )
     monkeypatch.setattr(http_server, "run", lambda *_: None)
-    monkeypatch.setattr(_serve, "keep_compiled_programs", lambda: None)
+    monkeypatch.setattr("nnjax.cli._session.keep_compiled_programs", lambda: None)
     app(
         ["serve", f"--model={parrot}", "--host=127.0.0.1", "--port=0", *flags],
         standalone_mode=False,
@@ -141,7 +140,7 @@ def test_a_chat_remembers_what_fits_and_prints_no_control_code(parrot, monkeypat
 
     lines = ["one", "", "two", "x" * 99, "three", "33", "/reset", "four", "/exit", "five"]
     monkeypatch.setattr(nnjax.TextSession, "stream", listen)
-    monkeypatch.setattr("nnjax.cli._chat.keep_compiled_programs", lambda: None)
+    monkeypatch.setattr("nnjax.cli._session.keep_compiled_programs", lambda: None)
     monkeypatch.setattr(sys, "stdin", io.StringIO("\r\n".join(lines)))
     app(["chat", f"--model={parrot}", "--system=Be", "--max-tokens=7"], standalone_mode=False)
     output, notes = capsys.readouterr()
@@ -164,7 +163,7 @@ def test_a_chat_remembers_what_fits_and_prints_no_control_code(parrot, monkeypat
 @pytest.fixture
 def command(monkeypatch, capsys):
     for name in ("chat", "generate"):
-        monkeypatch.setattr(f"nnjax.cli._{name}.keep_compiled_programs", lambda: None)
+        monkeypatch.setattr("nnjax.cli._session.keep_compiled_programs", lambda: None)
 
     def run(*arguments, typed=""):
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
