@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnjax
-from nnjax.bench import _commands, _decode, _generate, _guided
+from nnjax.bench import _bandwidth, _commands, _decode, _generate, _guided
 from nnjax.bench._harness import QUICK
 from nnjax.bench.plan import BenchPlan
 from nnjax.runtime import select_backend
@@ -16,7 +16,7 @@ PARTS = ("model", "params", "tokenizer")
 
 @pytest.fixture
 def measure(tmp_path, monkeypatch):
-    monkeypatch.setattr(_decode, "_PROBE_BYTES", 2**20)
+    monkeypatch.setattr(_bandwidth, "_READ_BYTES", 2**20)
     monkeypatch.setattr(_decode, "Pace", lambda *_: QUICK)
     (text := tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
 

@@ -70,14 +70,14 @@ def test_the_three_formats_and_a_comparison(cli):
 
 def test_a_gpu_is_measured_after_the_cpu_and_an_absent_one_has_its_reason(cli, monkeypatch):
     def find(name):
-        if name in ("rocm", "metal"):
+        if name in ("rocm", "metal", "tpu"):
             raise BackendError(f"No {name} here.\nInstall it.")
         return replace(find_backend("cpu"), name=name)
 
     monkeypatch.setattr(runner, "find_backend", find)
     monkeypatch.setitem(_matmul.TORCH_DEVICES, "cuda", "cpu")
     rows = rows_of(cli(*SMALL[:-2], "--format", "ndjson").out)
-    cpu, cuda, rocm, _ = (row for row in rows if row["subject"] == "nnjax")
+    cpu, cuda, rocm, *_ = (row for row in rows if row["subject"] == "nnjax")
     assert cuda["speedup_over_cpu"] == pytest.approx(cpu["value"] / cuda["value"])
     assert (rocm["status"], rocm["reason"], rocm["size"]) == ("skipped", "No rocm here.", 32)
 

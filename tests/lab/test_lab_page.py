@@ -58,7 +58,7 @@ def pixels(card):
 
 def test_two_races_side_by_side_by_keyboard(page):
     expect(page.get_by_role("radio", name="metal (unavailable)")).to_be_disabled()
-    expect(page.locator("#backends")).to_contain_text("No such GPU")
+    expect(page.locator("#backends")).to_contain_text("No such device")
     start(page, "optimizers", steps=10)
     card = start(page, "optimizers", steps=20, width=4)
     page.get_by_role("button", name="Compare run").first.press("Enter")

@@ -162,8 +162,7 @@ def test_a_chat_remembers_what_fits_and_prints_no_control_code(parrot, monkeypat
 
 @pytest.fixture
 def command(monkeypatch, capsys):
-    for name in ("chat", "generate"):
-        monkeypatch.setattr("nnjax.cli._session.keep_compiled_programs", lambda: None)
+    monkeypatch.setattr("nnjax.cli._session.keep_compiled_programs", lambda: None)
 
     def run(*arguments, typed=""):
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))

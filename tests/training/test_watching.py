@@ -10,8 +10,8 @@ import nnjax
 from nnjax.errors import InputError, OutOfMemoryError
 from nnjax.models import Decoder, LoRA
 from nnjax.recipes.sizing import choose_precision
-from nnjax.runtime import Backend, select_backend
-from nnjax.training import JsonLines, Profile, Speed, TensorBoard, flops_per_token, memory
+from nnjax.runtime import Backend, memory, select_backend
+from nnjax.training import JsonLines, Profile, Speed, TensorBoard, flops_per_token
 from nnjax.training.speed import peak_flops
 from tests.helpers import H100, random_tokens
 
