@@ -19,8 +19,14 @@ pytestmark = [needs_plugin, pytest.mark.offline]
 
 
 def written(report):
-
-    return [shape for kernel, _ in report._launches for shape in kernel.results]
+    """But for the workspace of a vendor's product, which is its last result."""
+    return [
+        shape
+        for kernel, _ in report._launches
+        for shape in kernel.results[
+            : 1 if kernel.opcode == "custom-call" and kernel.multiplies else None
+        ]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -34,7 +40,7 @@ def test_a_1b_decode_step_reads_each_weight_once_and_copies_none(weights, gpu, b
     assert report.temporary_bytes < 64e6
     assert max(shape.size for shape in written(report)) < 2048 * 2048  # the smallest matrix
     cache = 16 * 2 * 2048 * 8 * 64 * (2 if weights != "f32" and gpu == "h100" else 4)
-    assert size + cache < report.moved_bytes < 1.07 * (size + cache)
+    assert 0 < report.moved_bytes - size - cache < 120e6  # scores and logits, in any format
 
 
 @pytest.mark.parametrize("devices", [1, 4])
