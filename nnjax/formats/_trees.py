@@ -29,26 +29,31 @@ def flatten(
     A leaf for which `elsewhere` gives an entry is not among the arrays.
     """
     arrays: dict[str, np.ndarray] = {}
+    return _outline(tree, (), arrays, elsewhere), arrays
 
-    def outline(node: Tree, path: tuple[Any, ...]) -> Outline:
-        if node is None:
-            return {"none": None}
-        children = jax.tree_util.tree_leaves_with_path(node, is_leaf=lambda x: x is not node)
-        if len(children) == 1 and not children[0][0]:
-            name = path_name(path)
-            name = "%5F_metadata__" if name == "__metadata__" else name  # safetensors reserves it
-            if entry := elsewhere(node):
-                return {"leaf": name} | entry
-            arrays[name], notes = _to_array(name, node)
-            return {"leaf": name, "crc32": _checksum(arrays[name])} | notes
-        parts = [(entry, outline(child, (*path, entry))) for (entry,), child in children]
-        if type(node) in (list, tuple):
-            return {type(node).__name__: [part for _, part in parts]}
-        if type(node) is dict and node and all(type(key) is int for key in node):
-            return {"int_dict": {key_name(entry): part for entry, part in parts}}
-        return {"dict": {key_name(entry): part for entry, part in parts}}
 
-    return outline(tree, ()), arrays
+def _outline(
+    node: Tree, path: tuple[Any, ...], arrays: dict[str, np.ndarray], elsewhere: Any
+) -> Outline:
+    """Fills `arrays`. A closure that called itself would keep them until a garbage collection."""
+    if node is None:
+        return {"none": None}
+    children = jax.tree_util.tree_leaves_with_path(node, is_leaf=lambda x: x is not node)
+    if len(children) == 1 and not children[0][0]:
+        name = path_name(path)
+        name = "%5F_metadata__" if name == "__metadata__" else name  # safetensors reserves it
+        if entry := elsewhere(node):
+            return {"leaf": name} | entry
+        arrays[name], notes = _to_array(name, node)
+        return {"leaf": name, "crc32": _checksum(arrays[name])} | notes
+    parts = [
+        (entry, _outline(child, (*path, entry), arrays, elsewhere)) for (entry,), child in children
+    ]
+    if type(node) in (list, tuple):
+        return {type(node).__name__: [part for _, part in parts]}
+    if type(node) is dict and node and all(type(key) is int for key in node):
+        return {"int_dict": {key_name(entry): part for entry, part in parts}}
+    return {"dict": {key_name(entry): part for entry, part in parts}}
 
 
 def _to_array(name: str, leaf: Any) -> tuple[np.ndarray, Outline]:
