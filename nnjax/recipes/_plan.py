@@ -75,8 +75,10 @@ def make_plan(
     precision = job.precision or sizing.choose_precision(backend)
 
     def devices(model: Decoder | LoRA, cost: sizing.Cost) -> int:
-        natively = sizing.trains_natively(recipe, model, backend, precision)
-        return job.devices or sizing.choose_devices(recipe, cost, backend, job.mesh, natively)
+        if job.devices:
+            return job.devices
+        natively = sizing.trains_natively(recipe, decoder_of(model), backend, precision)
+        return sizing.choose_devices(recipe, cost, backend, job.mesh, natively)
 
     def row_length(tokenizer: Tokenizer, needed: int) -> int:
         if not job.grows_context or needed <= recipe.context:

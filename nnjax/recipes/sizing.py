@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import jax
 
@@ -59,10 +58,9 @@ def choose_devices(
     return most_devices(recipe, backend, mesh)
 
 
-def trains_natively(recipe: Recipe, model: Any, backend: Backend, precision: str) -> bool:
+def trains_natively(recipe: Recipe, model: Decoder, backend: Backend, precision: str) -> bool:
     """Whether on one device the model's products would be native, and so use all the cores."""
-    width = (model.base if isinstance(model, LoRA) else model).width
-    shapes = (recipe.batch * recipe.context, width), (width, width)
+    shapes = (recipe.batch * recipe.context, model.width), (model.width, model.width)
     with backend.as_target():
         product = partial(
             ops.linear, precision=precision, implementation=inherit(model.implementation)

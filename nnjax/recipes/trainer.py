@@ -108,9 +108,9 @@ class _Trainer:
         speed = Speed(recipe.tokens_per_step, cost.token_flops, precision=precision)
         rehearsed = Counts()
         self.watcher.stage("compiling")
-        alone = len(self.backend.devices) == 1
+        alone, decoder = len(self.backend.devices) == 1, decoder_of(self.plan.model)
         with ThreadPoolExecutor(1) as background, ThreadPoolExecutor(1) as builder:
-            if alone and sizing.trains_natively(recipe, self.plan.model, self.backend, precision):
+            if alone and sizing.trains_natively(recipe, decoder, self.backend, precision):
                 builder.submit(fitness.unbuilt)  # which builds the kernels, on a first run
             scored, sampled = (background.submit(task) for task in self._rehearsals(rehearsed))
             params, key, state = self._initialize()
@@ -157,7 +157,7 @@ class _Trainer:
             planned_steps=recipe.steps,
             parameters=cost.parameters,
             trained_parameters=cost.trained,
-            vocab=decoder_of(self.plan.model).vocab,
+            vocab=decoder.vocab,
             context=recipe.context,
             backend=self.backend.name,
             devices=len(self.backend.devices),

@@ -180,5 +180,6 @@ REFUSALS = {
 def test_the_edge_refuses_what_does_not_fit(training_kernels, kernel):
     operands, shapes, cause = REFUSALS[kernel]
     options = {"a_transposed": False, "b_transposed": False, "activation": 0}
+    options |= {"epsilon": 1.0, "center": False}
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"{kernel} needs .*{cause}"):
         jax.block_until_ready(training_kernels.run(kernel, operands, shapes, **options))

@@ -57,19 +57,8 @@ void linear(Call call) {
 
 void norm(Call call) {
   const auto x = call.operand(), scale = call.operand(), bias = call.operand(), y = call.result();
-  const int64_t width = axis(x, 1);
-  NNJAX_REQUIRE(width > 0 && size(y) == size(x));
-  NNJAX_REQUIRE(!size(scale) || shaped(scale, {width}));
-  NNJAX_REQUIRE(!size(bias) || shaped(bias, {width}));
-
-  Norm{size(x) / width,
-       width,
-       x.data,
-       scale.data,
-       bias.data,
-       call.setting<float>("epsilon"),
-       call.setting<bool>("center")}
-      .forward(y.data, call.tiles());
+  NNJAX_REQUIRE(size(y) == size(x));
+  checked_norm(call, x, scale, bias).forward(y.data, call.tiles());
 }
 
 void attention(Call call) {

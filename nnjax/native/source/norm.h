@@ -1,6 +1,7 @@
 // LayerNorm, or without `center`, RMSNorm; and its gradients.
 #pragma once
 
+#include "edge.h"
 #include "threads.h"
 #include "vectors.h"
 
@@ -102,5 +103,17 @@ struct Norm {
     }
   }
 };
+
+// From a call's operands and settings, for both libraries.
+inline Norm checked_norm(const Call& call, Buffer<float> x, Buffer<float> scale,
+                         Buffer<float> bias = {}) {
+  const int64_t width = axis(x, 1);
+  NNJAX_REQUIRE(width > 0);
+  NNJAX_REQUIRE(!size(scale) || shaped(scale, {width}));
+  NNJAX_REQUIRE(!size(bias) || shaped(bias, {width}));
+  const float epsilon = call.setting<float>("epsilon");
+  const bool center = call.setting<bool>("center");
+  return {size(x) / width, width, x.data, scale.data, bias.data, epsilon, center};
+}
 
 }  // namespace nnjax

@@ -48,41 +48,23 @@ void product(Call call) {
 void norm_forward(Call call) {
   const auto x = call.operand(), residual = call.operand();
   const auto scale = call.operand(), bias = call.operand(), y = call.result(), sum = call.result();
-  const int64_t width = axis(x, 1);
-  NNJAX_REQUIRE(width > 0 && size(y) == size(x));
+  NNJAX_REQUIRE(size(y) == size(x));
   NNJAX_REQUIRE((!size(residual) || size(residual) == size(x)) && size(sum) == size(residual));
-  NNJAX_REQUIRE(!size(scale) || shaped(scale, {width}));
-  NNJAX_REQUIRE(!size(bias) || shaped(bias, {width}));
-
-  Norm{size(x) / width,
-       width,
-       x.data,
-       scale.data,
-       bias.data,
-       call.setting<float>("epsilon"),
-       call.setting<bool>("center")}
-      .forward(y.data, call.tiles(), residual.data, sum.data);
+  checked_norm(call, x, scale, bias).forward(y.data, call.tiles(), residual.data, sum.data);
 }
 
 void norm_backward(Call call) {
   const auto x = call.operand(), scale = call.operand(), dy = call.operand(), dsum = call.operand();
   const auto dx = call.result(), dscale = call.result(), dbias = call.result(),
              shares = call.result();
-  const int64_t width = axis(x, 1);
-  NNJAX_REQUIRE(size(x) > 0 && width > 0 && size(dy) == size(x) && size(dx) == size(x));
+  const Norm norm = checked_norm(call, x, scale);
+  const int64_t width = norm.width;
+  NNJAX_REQUIRE(size(x) > 0 && size(dy) == size(x) && size(dx) == size(x));
   NNJAX_REQUIRE(!size(dsum) || size(dsum) == size(x));
-  NNJAX_REQUIRE(!size(scale) || shaped(scale, {width}));
   NNJAX_REQUIRE(size(dscale) == width && size(dbias) == width);
-  NNJAX_REQUIRE(size(shares) == ceil_div(size(x) / width, Norm::kBlock) * 2 * width);
+  NNJAX_REQUIRE(size(shares) == ceil_div(norm.rows, Norm::kBlock) * 2 * width);
 
-  Norm{size(x) / width,
-       width,
-       x.data,
-       scale.data,
-       nullptr,
-       call.setting<float>("epsilon"),
-       call.setting<bool>("center")}
-      .backward(dy.data, dsum.data, dx.data, shares.data, call.tiles());
+  norm.backward(dy.data, dsum.data, dx.data, shares.data, call.tiles());
   std::copy_n(shares.data, width, dscale.data);
   std::copy_n(shares.data + width, width, dbias.data);
 }

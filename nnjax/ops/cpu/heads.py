@@ -18,13 +18,9 @@ def obstacle(qkv: jax.Array, angles: Angles | None, **_: Any) -> str | None:
     return fitness.obstacle(fitness.PASS * qkv.size, qkv)
 
 
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
 def split(qkv: jax.Array, angles: Angles | None, heads: int) -> Any:
     """For qkv [batch, time, heads + 2 * kv_heads, dim]. The angles get no gradient."""
-    return _split(qkv, angles, heads)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _split(qkv: jax.Array, angles: Angles | None, heads: int) -> Any:
     return _cut(qkv, angles, heads=heads)
 
 
@@ -36,7 +32,7 @@ def _backward(heads: int, angles: Angles | None, parts: Any) -> Any:
     return *_join(parts, angles), None
 
 
-_split.defvjp(_forward, _backward)
+split.defvjp(_forward, _backward)
 
 
 def split_in_xla(qkv: jax.Array, angles: Angles | None, heads: int) -> Any:
