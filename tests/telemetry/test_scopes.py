@@ -12,7 +12,7 @@ import pytest
 from nnjax import telemetry
 from nnjax.errors import TelemetryError, TransferError
 from nnjax.telemetry import _self_test, record
-from tests.helpers import ROOT, compilations, needs_telemetry
+from tests.helpers import ROOT, compilations, needs_telemetry, run_python
 
 pytestmark = pytest.mark.core
 
@@ -178,3 +178,32 @@ def test_two_places_hold_the_private_names_of_jax():
         "hooks",
         "_absent.py",
     }
+
+
+CALLBACK_IN_FLIGHT = """
+import faulthandler, time
+import jax, jax.numpy as jnp
+from nnjax import telemetry
+
+faulthandler.dump_traceback_later(60, exit=True)  # its thread needs no GIL
+
+
+def step(w, x):
+    jax.debug.callback(lambda _: time.sleep(0.3), x[0, 0])
+    return w + x, 2 * x
+
+
+# A program with a callback runs in another thread only while an argument is still being computed.
+busy, step = jax.jit(lambda x: x @ x @ x), jax.jit(step, donate_argnums={donated})
+w, x = jnp.zeros((1024, 1024)), jnp.zeros((1024, 1024))
+with telemetry.record() as seen:
+    for _ in range(3):
+        w, x = step(w, busy(x))
+print(seen.syncs)
+"""
+
+
+@needs_telemetry
+@pytest.mark.parametrize("donated", [[0], []])
+def test_a_host_callback_that_is_still_to_run_hangs_no_scope(donated):
+    assert run_python("-c", CALLBACK_IN_FLIGHT.format(donated=donated)).stdout == "0\n"

@@ -38,7 +38,8 @@ class Compilations(Hooks):
         def traces(original: Any, function: Any, jit: Any, *others: Any) -> Any:
             if self.muted or getattr(self.thread, "tracing", False):
                 return original(function, jit, *others)
-            trace, self.thread.tracing = _describe(function, jit, *others), True
+            trace = _describe(function, jit, *others)
+            self.thread.tracing = True
             try:
                 traced = original(function, jit, *others)
             finally:
@@ -72,11 +73,10 @@ class Compilations(Hooks):
             self.thread.compiling = getattr(self.thread, "compiling", 0) + duration_secs
             if event != _COMPILED:
                 return
-            seconds, self.thread.compiling = self.thread.compiling, 0
-            (traced_name, trace), self.thread.trace = (
-                getattr(self.thread, "trace", _NO_TRACE),
-                _NO_TRACE,
-            )
+            seconds = self.thread.compiling
+            self.thread.compiling = 0
+            traced_name, trace = getattr(self.thread, "trace", _NO_TRACE)
+            self.thread.trace = _NO_TRACE
             why = Cause("first", "lowered earlier")
             lowering = self.lowering_of(labels["fun_name"])
             if lowering is not None:

@@ -42,7 +42,8 @@ class Executions(Hooks):
 
         @self.around(pxla.ExecuteReplicated, "__call__")
         def execute(original: Any, call: Any, *arguments: Any) -> Any:
-            lowering, self.thread.lowering = self.lowering_of(call.name), None
+            lowering = self.lowering_of(call.name)
+            self.thread.lowering = None
             self.thread.report = None
             if self.muted:
                 return original(call, *arguments)
@@ -62,7 +63,8 @@ class Executions(Hooks):
             donated = [{*map(address, shards_of(p.array))} if p.donated else set() for p in passed]
             inputs = self.spare_copies(passed) if seeks else []
 
-            self.thread.transferred, started = False, time.perf_counter()
+            self.thread.transferred = False
+            started = time.perf_counter()
             results = original(call, *arguments)
             seconds = time.perf_counter() - started
 

@@ -54,7 +54,8 @@ class FastPath(Hooks):
 
         @self.around(pxla, "MeshExecutableFastpathData")
         def store(original: Any, executable: Any, structure: Any, *others: Any) -> Any:
-            report, self.thread.report = getattr(self.thread, "report", None), None
+            report = getattr(self.thread, "report", None)
+            self.thread.report = None
             if begun and _dispatching(sys._getframe()) in begun:
                 return original(executable, structure, *others)
             if report is None:

@@ -13,6 +13,7 @@ from nnjax.telemetry._events import Facts
 from nnjax.telemetry.hooks._lowering import Lowering
 
 ArrayImpl: Any = array.ArrayImpl
+_wait_uncounted = ArrayImpl.block_until_ready  # as it is before any hook
 _GUARDS = {"upload": "host_to_device", "readback": "device_to_host", "copy": "device_to_device"}
 
 
@@ -45,7 +46,9 @@ class Hooks:
     """Replacements for some of JAX's names, until `undo` closes. All share `thread`."""
 
     def __init__(self, observer: Observer, undo: ExitStack, thread: threading.local) -> None:
-        self.observer, self.undo, self.thread = observer, undo, thread
+        self.observer = observer
+        self.undo = undo
+        self.thread = thread
 
     def install(self) -> None:
         raise NotImplementedError
@@ -66,7 +69,8 @@ class Hooks:
 
     @contextmanager
     def muting(self) -> Iterator[None]:
-        before, self.thread.muted = self.muted, True
+        before = self.muted
+        self.thread.muted = True
         try:
             yield
         finally:
@@ -89,6 +93,8 @@ def shards_of(x: Any) -> list[Any]:
 
 
 def address(shard: Any) -> tuple[Any, int]:
+    """JAX holds the GIL while it waits for a pointer, and a host callback may still need that."""
+    _wait_uncounted(shard)
     return shard.device, shard.unsafe_buffer_pointer()
 
 

@@ -60,7 +60,8 @@ class Transfers(Hooks):
             yield made
         seconds = (time.perf_counter() - started) / len(moved)
         for kind, x, fields in events:
-            facts = Facts(seconds, (started - asked) * reads, fingerprint=_fingerprint(x))
+            waited = started - asked if reads else 0
+            facts = Facts(seconds, waited, fingerprint=_fingerprint(x))
             self.observer.note(kind, made, facts, **fields)
 
     def watch_readbacks(self) -> None:
@@ -77,7 +78,7 @@ class Transfers(Hooks):
         @self.around(ArrayImpl, "__dlpack__")
         def export(original: Any, x: Any, **options: Any) -> Any:
             to_host = (options.get("dl_device") or x.__dlpack_device__())[0] == 1  # kDLCPU
-            with self.transfers([("readback", x, x.shape)] * to_host):
+            with self.transfers([("readback", x, x.shape)] if to_host else []):
                 return original(x, **options)
 
     def hide_the_buffer_protocol(self) -> None:
