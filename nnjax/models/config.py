@@ -36,12 +36,15 @@ _BUILT_IN: dict[str, type] = {
     "scale": layers.Scale,
     "batch_norm": layers.BatchNorm,
     "block": layers.Block,
+    "conv1d": layers.Conv1d,
     "conv2d": layers.Conv2d,
     "cross_attention": layers.CrossAttention,
     "embedding": layers.Embedding,
     "feed_forward": layers.FeedForward,
     "flax": FlaxPart,
+    "fourier_features": layers.FourierFeatures,
     "gated_recurrence": layers.GatedRecurrence,
+    "graph_conv": layers.GraphConv,
     "gru": layers.GRU,
     "layer_norm": layers.LayerNorm,
     "linear": layers.Linear,
@@ -223,7 +226,9 @@ def _needs(value: Any) -> Iterator[str]:
 
 def _build(config: dict[str, Any], given: dict[str, Any], cls: Any = None) -> Any:
     kind = str(config["type"])
-    cls = cls or (given[kind[len(_CUSTOM) :]] if kind.startswith(_CUSTOM) else _BUILT_IN.get(kind))
+    if cls is None:
+        is_custom = kind.startswith(_CUSTOM)
+        cls = given[kind.removeprefix(_CUSTOM)] if is_custom else _BUILT_IN.get(kind)
     if cls is None:
         raise InputError(f"The model type {kind!r} is unknown; a newer nnjax may have it.")
     try:

@@ -1,14 +1,14 @@
 """What a seed gives in the built-in models. The figures are those of the first release."""
 
 import json
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-from nnjax import decoding
+from nnjax import decoding, layers, models, ops
 from nnjax.models import Encoder, LoRA, Seq2Seq, to_config
 from tests.helpers import GPT2, LLAMA, SHAPE, assert_close, lively_params, random_tokens
 
@@ -50,3 +50,17 @@ def test_a_seed_gives_the_same_weights_dropout_and_text(name):
     seen, pinned = observe(MODELS[name]), json.loads(PINNED.read_text())[name]
     assert (seen["config"], seen.get("text")) == (pinned["config"], pinned.get("text"))
     assert_close((seen["weights"], seen["dropout"]), (pinned["weights"], pinned["dropout"]), 1e-3)
+
+
+@pytest.mark.parametrize("package", [layers, models, ops], ids=lambda package: package.__name__)
+def test_a_checkpoint_needs_no_parts_for_a_class_of_ours(package):
+    exported = [getattr(package, name) for name in package.__all__]
+    classes = [x for x in exported if isinstance(x, type) and is_dataclass(x)]
+    parts = [cls for cls in classes if hasattr(cls, "init") or "__call__" in vars(cls)]
+    parts = [cls for cls in parts if cls is not layers.Probe]  # which is an argument of a call
+    assert parts
+    for cls in parts:
+        blank = object.__new__(cls)
+        for field in fields(cls):
+            object.__setattr__(blank, field.name, None)
+        assert not to_config(blank)["type"].startswith("custom:")
