@@ -128,7 +128,8 @@ def fit(
         state = training.init_state(velocity, optimizer, jax.random.key(0))
         return replace(state, optimizer=optax.tree_utils.tree_set(state.optimizer, trace=velocity))
 
-    with runtime.batch(backend, counts=(counts := Counts())) as boundary:
+    counts = Counts()
+    with runtime.batch(backend, counts=counts) as boundary:
         state = state_with(boundary.put(network.velocity))
         resident = boundary.put(draw(0), split=True) if batch is None else None
     run = training.fit(

@@ -133,7 +133,8 @@ def _run(
     scoring, *operands = by_name(scoring)
     masks = {name: x for name, x in route.seen._asdict().items() if x is not None}
     key_ids = {"key_ids": masks.pop("key_ids")} if "key_ids" in masks else {}
-    (batch, _, heads, dim), kv_heads = of_queries["q"].shape, of_keys["k"].shape[2]
+    batch, _, heads, dim = of_queries["q"].shape
+    kv_heads = of_keys["k"].shape[2]
     fixed = _Pass(compute, scoring, "q" not in outputs, heads // kv_heads, dim, tuple(outputs))
 
     def kernel(program: Program, *refs: Any) -> None:

@@ -50,7 +50,8 @@ def decode_attention(
 def _split_and_join(
     launch: Launch, rows: Arrays, cache: Arrays, layer: jax.Array, scoring: Scoring
 ) -> Arrays:
-    (q, spans), (layers, batch, capacity, kv_heads, dim) = rows, cache[0].shape
+    q, spans = rows
+    layers, batch, capacity, kv_heads, dim = cache[0].shape
     fit, columns = launch.program.fit, launch.tiles.columns
     spans, layer = spans.clip(0, capacity), layer.clip(0, layers - 1)
 

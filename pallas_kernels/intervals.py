@@ -100,7 +100,8 @@ def _is_extreme_at_corners(equation: Any, inputs: tuple[_Interval, ...]) -> bool
     if name in ("and", "or", "xor", "not", "select_n"):  # on truth values, corners are all there is
         return bool(dtypes[0] == jnp.bool_)
     if name == "convert_element_type":
-        return bool(jnp.promote_types(dtypes[0], new := equation.params["new_dtype"]) == new)
+        new = equation.params["new_dtype"]
+        return bool(jnp.promote_types(dtypes[0], new) == new)
     if name == "integer_pow":
         return bool(equation.params["y"] >= 0)
     return name in (*_MONOTONE, *_AROUND_ZERO, "div")

@@ -29,9 +29,9 @@ class Tiles:
     apart: bool = False
 
     def __str__(self) -> str:
-        label = f"{self.rows}x{self.columns}w{self.warps}s{self.stages}" + (
-            "a" if self.apart else ""
-        )
+        label = f"{self.rows}x{self.columns}w{self.warps}s{self.stages}"
+        if self.apart:
+            label += "a"
         return f"{label}+{self.backward}" if self.backward else label
 
     @property

@@ -54,7 +54,8 @@ def _forward(
     step = _step(factors)
 
     def forward(by_row: Any, weights: Arrays) -> Arrays:
-        (rows, gate), (matrix, shift) = by_row, weights
+        rows, gate = by_row
+        matrix, shift = weights
         inputs = (
             fit(rows, tiles.rows, step),
             fit(matrix, step, tiles.columns),

@@ -15,7 +15,7 @@ from pallas_kernels.visibility import across
 _BACKWARD_PROGRAMS = 512  # enough to fill a GPU; each writes one partial sum of dscale and dbias
 
 
-class _Form(NamedTuple):
+class _Settings(NamedTuple):
     epsilon: float
     center: bool
     rows: int  # before they were fitted, as is `width`
@@ -38,12 +38,12 @@ def norm(
     """
 
     def forward(terms: Any, affine: Any) -> Arrays:
-        form = _Form(epsilon, center, *terms[0].shape)
+        settings = _Settings(epsilon, center, *terms[0].shape)
         terms, affine = _fit(launch, terms, affine)
         y = jax.ShapeDtypeStruct(terms[0].shape, jnp.result_type(*jax.tree.leaves(terms)))
-        grid = (pl.cdiv(form.rows, launch.tiles.rows),)
-        outs = launch.call(_norm, grid, *[y] * results, form=form)(*terms, *affine)
-        return tuple(out[: form.rows, : form.width] for out in outs)
+        grid = (pl.cdiv(settings.rows, launch.tiles.rows),)
+        outs = launch.call(_norm, grid, *[y] * results, settings=settings)(*terms, *affine)
+        return tuple(out[: settings.rows, : settings.width] for out in outs)
 
     results = 1 if residual is None else 2
     operands = ((x, residual), BATCH), ((scale, bias), SHARED)
@@ -61,14 +61,14 @@ def _backward(epsilon: float, center: bool, launch: Launch, saved: Any, douts: A
     learned = jax.tree.leaves((scale, bias))
 
     def backward(by_row: Arrays, scale: jax.Array) -> Arrays:
-        form = _Form(epsilon, center, *by_row[0].shape)
+        settings = _Settings(epsilon, center, *by_row[0].shape)
         inputs = _fit(launch, by_row, scale)
-        programs = min(pl.cdiv(form.rows, launch.tiles.rows), _BACKWARD_PROGRAMS)
+        programs = min(pl.cdiv(settings.rows, launch.tiles.rows), _BACKWARD_PROGRAMS)
         sums = [jax.ShapeDtypeStruct((programs, len(inputs[1])), jnp.float32)] * len(learned)
-        dx, *parts = launch.call(_norm_backward, (programs,), inputs[0][0], *sums, form=form)(
-            *inputs
-        )
-        return dx[: form.rows, : form.width], *(part.sum(axis=0)[: form.width] for part in parts)
+        run = launch.call(_norm_backward, (programs,), inputs[0][0], *sums, settings=settings)
+        dx, *parts = run(*inputs)
+        totals = [part.sum(axis=0)[: settings.width] for part in parts]
+        return dx[: settings.rows, : settings.width], *totals
 
     operands = ((x, *douts), BATCH), (scale, SHARED)
     dx, dscale, *dbias = launch.batchwise(
@@ -86,43 +86,45 @@ def _fit(launch: Launch, *arrays: Any) -> Any:
     return jax.tree.map(lambda x: launch.program.fit(x, *sizes[-x.ndim :]), arrays)
 
 
-def _norm(program: Program, *refs: Ref, form: _Form) -> None:
+def _norm(program: Program, *refs: Ref, settings: _Settings) -> None:
     x, residual, scale, bias, y, *total = refs
     at = program.own_rows(program.index[0]), tile(0, program.tiles.columns)
     vectors = _load(program, x, at)
     if residual is not None:  # rounded, as the sum that the backward pass and the next layer read
         vectors = (vectors + _load(program, residual, at)).astype(y.dtype).astype(jnp.float32)
         program.store(View(total[0], *at), vectors)
-    unit, _ = _standardize(program, vectors, form)
+    unit, _ = _standardize(program, vectors, settings)
     out = unit * _by_feature(program, scale, unit)
     program.store(View(y, *at), out if bias is None else out + _by_feature(program, bias, unit))
 
 
 def _norm_backward(
-    program: Program, by_row: Any, scale: Ref, dx: Ref, *partial_sums: Ref, form: _Form
+    program: Program, by_row: Any, scale: Ref, dx: Ref, *partial_sums: Ref, settings: _Settings
 ) -> None:
     x, dy, *dtotal = by_row
-    (number,), programs, tiles = program.index, partial_sums[0].shape[0], program.tiles
+    (number,) = program.index
+    programs = partial_sums[0].shape[0]
+    tiles = program.tiles
     columns = tile(0, tiles.columns)
 
     def visit(step: jax.Array, sums: Arrays) -> Arrays:
         at = tile(number + step * programs, tiles.rows), columns
-        unit, inverse_rms = _standardize(program, _load(program, x, at), form)
+        unit, inverse_rms = _standardize(program, _load(program, x, at), settings)
         dy_tile = _load(program, dy, at)
         # First, so that `dy_tile` need not stay in registers. A row past the end is all zeros, and
         # so NaN if epsilon is 0.
-        real = program.iota(unit.shape, ROWS) + at[0].start < form.rows
-        terms = dy_tile * (jnp.where(real, unit, 0) if form.rows % tiles.rows else unit), dy_tile
-        sums = tuple(map(jnp.add, sums, terms))
+        real = program.iota(unit.shape, ROWS) + at[0].start < settings.rows
+        real_unit = jnp.where(real, unit, 0) if settings.rows % tiles.rows else unit
+        sums = tuple(map(jnp.add, sums, (dy_tile * real_unit, dy_tile)))  # dscale and dbias
         dunit = dy_tile * _by_feature(program, scale, unit)
-        dx_tile = dunit - unit * _mean(dunit * unit, form)
-        if form.center:
-            dx_tile -= _mean(dunit, form)
+        dx_tile = dunit - unit * _mean(dunit * unit, settings)
+        if settings.center:
+            dx_tile -= _mean(dunit, settings)
         dx_tile *= inverse_rms
         program.store(View(dx, *at), dx_tile + _load(program, dtotal[0], at) if dtotal else dx_tile)
         return sums
 
-    steps = pl.cdiv(pl.cdiv(form.rows, tiles.rows) - number, jnp.int32(programs))
+    steps = pl.cdiv(pl.cdiv(settings.rows, tiles.rows) - number, jnp.int32(programs))
     zeros = (program.full((tiles.rows, tiles.columns), 0),) * len(partial_sums)
     for ref, total in zip(partial_sums, loop(steps, visit, zeros), strict=True):
         if tiles.rows == 1:  # Mosaic finds no layout for a sum over one row
@@ -131,18 +133,18 @@ def _norm_backward(
             program.store(View(ref, number, columns), total.sum(axis=0))
 
 
-def _standardize(program: Program, vectors: jax.Array, form: _Form) -> Arrays:
-    if form.center:
-        vectors -= _mean(vectors, form)
-        if form.width < vectors.shape[1]:
-            vectors = jnp.where(program.iota(vectors.shape, COLUMNS) < form.width, vectors, 0)
-    squares = jnp.sum(vectors * vectors, axis=1) * (1 / form.width)
-    inverse_rms = across(jax.lax.rsqrt(squares + form.epsilon), vectors)
+def _standardize(program: Program, vectors: jax.Array, settings: _Settings) -> Arrays:
+    if settings.center:
+        vectors -= _mean(vectors, settings)
+        if settings.width < vectors.shape[1]:
+            vectors = jnp.where(program.iota(vectors.shape, COLUMNS) < settings.width, vectors, 0)
+    squares = jnp.sum(vectors * vectors, axis=1) * (1 / settings.width)
+    inverse_rms = across(jax.lax.rsqrt(squares + settings.epsilon), vectors)
     return vectors * inverse_rms, inverse_rms
 
 
-def _mean(vectors: jax.Array, form: _Form) -> jax.Array:
-    return across(vectors.sum(axis=1) * (1 / form.width), vectors)
+def _mean(vectors: jax.Array, settings: _Settings) -> jax.Array:
+    return across(vectors.sum(axis=1) * (1 / settings.width), vectors)
 
 
 def _load(program: Program, ref: Ref, at: Any) -> jax.Array:

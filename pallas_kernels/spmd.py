@@ -102,7 +102,8 @@ def _partitioned(
             names = []
             for name, _ in itertools.zip_longest(axes, array.shape):
                 if name is None:
-                    whole.append(name := f"whole{len(whole)}")
+                    name = f"whole{len(whole)}"
+                    whole.append(name)
                 names.append(name)
             return " ".join(names)
 

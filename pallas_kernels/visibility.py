@@ -43,9 +43,8 @@ class Visibility(NamedTuple):
         shape = (batch, self.last.shape[1], keys)
         index = start + jax.lax.broadcasted_iota(jnp.int32, shape, 2)
         fields = zip(self, (-2, -2, -1), strict=True)
-        return Visibility(*(across(x, index, axis) for x, axis in fields if x is not None)).shows(
-            index
-        )
+        spread = Visibility(*(across(x, index, axis) for x, axis in fields if x is not None))
+        return spread.shows(index)
 
 
 def visible_pairs(seen: Visibility, scoring: Scoring, keys: int) -> jax.Array:
@@ -118,7 +117,10 @@ def plan(
 
     def pad(x: Any, length: int, size: int) -> Any:
         """With copies of the last entry, which add no tile to a walk."""
-        if x is None or not (missing := length + -length % size - x.shape[1]):
+        if x is None:
+            return None
+        missing = length + -length % size - x.shape[1]
+        if not missing:
             return x
         return xp.concatenate([x, xp.broadcast_to(x[:, -1:], (len(x), missing))], axis=1)
 

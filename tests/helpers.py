@@ -209,3 +209,10 @@ needs_plugin = pytest.mark.skipif(
     jax.__version_info__ < (0, 11) or not importlib.util.find_spec("jax_cuda13_plugin"),
     reason="Needs jax 0.11 or newer, and the plan extra",
 )
+
+
+def named_leaves(tree):
+    def name(path):
+        return "/".join(jax.tree_util.keystr([step]).strip(".[]'") for step in path)
+
+    return {name(path): x for path, x in jax.tree_util.tree_leaves_with_path(tree)}

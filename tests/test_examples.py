@@ -9,9 +9,8 @@ import optax
 import pytest
 
 import nnjax
-from nnjax._tree import is_key, named_leaves
 from nnjax.training import decay_mask, evaluate
-from tests.helpers import ROOT, assert_close, need_nnx, needs_telemetry
+from tests.helpers import ROOT, assert_close, named_leaves, need_nnx, needs_telemetry
 
 pytestmark = needs_telemetry
 
@@ -60,7 +59,8 @@ def test_a_run_resumed_fully_sharded_equals_an_unbroken_one(example):
     assert len(run.backend.devices) == 2
 
     def numbers(run):
-        return [x for x in jax.tree.leaves((run.params, run.state.model_state)) if not is_key(x)]
+        leaves = jax.tree.leaves((run.params, run.state.model_state))
+        return [x for x in leaves if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)]
 
     assert_close(numbers(run), numbers(example.run), 2e-3)
 

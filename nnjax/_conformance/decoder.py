@@ -58,14 +58,15 @@ def logits(
 
 
 def rotary(x: NDArray, positions: NDArray, theta: float = 10_000.0, scaling: Any = None) -> NDArray:
-    """Each pair of features as a complex number, turned."""
+    """Each pair of features as a complex number, rotated."""
     half = x.shape[-1] // 2
-    speeds = theta ** -(np.arange(half) / half)
+    frequencies = theta ** -(np.arange(half) / half)
     if scaling is not None:
         factor, low, high, context = scaling
-        speeds *= np.interp(context * speeds / (2 * np.pi), [low, high], [1 / factor, 1])
-    turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * positions[..., None, None] * speeds)
-    return np.concatenate([turned.real, turned.imag], -1)
+        frequencies *= np.interp(context * frequencies / (2 * np.pi), [low, high], [1 / factor, 1])
+    angles = positions[..., None, None] * frequencies
+    rotated = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)
+    return np.concatenate([rotated.real, rotated.imag], -1)
 
 
 def _heads(model: Any, x: NDArray, weights: Weights) -> NDArray:

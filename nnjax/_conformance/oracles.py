@@ -61,7 +61,8 @@ def _norm(norm: Callable[..., Result], affine: int, x: Array, *rest: Array) -> A
     """After `affine` vectors may come a residual."""
     if len(rest) == affine:
         return norm(x, *rest)
-    y, through_the_norm = norm(total := x + rest[-1], *rest[:-1])
+    total = x + rest[-1]
+    y, through_the_norm = norm(total, *rest[:-1])
 
     def backward(dy: Array) -> tuple[Array, ...]:
         dx, *daffine = through_the_norm(dy)
@@ -75,7 +76,8 @@ def _top_k(x: Array, k: int) -> Result:
     best = np.argsort(-x, axis=-1, kind="stable")[..., :k]
 
     def backward(dy: Array) -> tuple[Array]:
-        np.put_along_axis(dx := np.zeros_like(x), best, dy, axis=-1)
+        dx = np.zeros_like(x)
+        np.put_along_axis(dx, best, dy, axis=-1)
         return (dx,)
 
     return np.take_along_axis(x, best, axis=-1), backward

@@ -108,7 +108,8 @@ def _forward(scores: Array, join: np.ufunc = np.logaddexp) -> Array:
     totals[:, 0, -1] = 0
     for time in range(scores.shape[1]):
         totals[:, time + 1] = join.reduce(totals[:, time, :, None] + scores[:, time], axis=1)
-    if np.isneginf(whole := totals[:, -1, -1]).any():
+    whole = totals[:, -1, -1]
+    if np.isneginf(whole).any():
         raise InputError(f"Every path of row {whole.argmin()} is forbidden; allow one.")
     return totals
 

@@ -60,7 +60,8 @@ class InvertedFile:
             scores = np.hstack([best[rows], found[improves]])
             names = np.hstack([indices[rows], np.broadcast_to(members, (len(rows), len(members)))])
             top = np.argpartition(-scores, k - 1, axis=1)[:, :k]
-            best[rows], indices[rows] = (np.take_along_axis(x, top, 1) for x in (scores, names))
+            best[rows] = np.take_along_axis(scores, top, 1)
+            indices[rows] = np.take_along_axis(names, top, 1)
         order = np.lexsort((indices, -best))
         return np.take_along_axis(best, order, 1), np.take_along_axis(indices, order, 1)
 

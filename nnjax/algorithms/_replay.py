@@ -34,13 +34,15 @@ class ReplayBuffer:
         if not self._columns:
             for name, x in new.items():
                 self._columns[name] = np.zeros((self.capacity, *x.shape[1:]), x.dtype)
-        held, given = ({n: list(x.shape[1:]) for n, x in c.items()} for c in (self._columns, new))
+        held = {name: list(x.shape[1:]) for name, x in self._columns.items()}
+        given = {name: list(x.shape[1:]) for name, x in new.items()}
         if held != given:
             raise InputError(f"This buffer's rows are {held}, and these are {given}.")
         self._added += count
         places = np.arange(self._added - min(count, self.capacity), self._added) % self.capacity
         for name, x in new.items():
-            if not np.can_cast(x.dtype, (column := self._columns[name]).dtype, "same_kind"):
+            column = self._columns[name]
+            if not np.can_cast(x.dtype, column.dtype, "same_kind"):
                 # A first reward of 1 must not turn a later 0.5 into 0.
                 column = self._columns[name] = column.astype(np.result_type(column, x))
             column[places] = x[count - len(places) :]
@@ -73,7 +75,9 @@ def bellman_targets(
     [10.0, 1.0]
     """
     check_number("discount", discount, at_least=0, at_most=1)
-    rewards, values, over = np.asarray(rewards), np.asarray(next_values), np.asarray(terminated)
+    rewards = np.asarray(rewards)
+    values = np.asarray(next_values)
+    over = np.asarray(terminated)
     if values.ndim != 2 or not rewards.shape == over.shape == values.shape[:1]:
         raise InputError(
             "Expected rewards [batch], next_values [batch, actions] and terminated [batch]; "

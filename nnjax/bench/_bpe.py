@@ -4,8 +4,7 @@ import sysconfig
 from functools import partial
 from pathlib import Path
 
-from nnjax.bench._harness import Contestant, Pace, contest
-from nnjax.bench._peers import attempt
+from nnjax.bench._harness import Contestant, Pace, attempt, contest
 from nnjax.bench.row_format import Row
 from nnjax.data import BPETokenizer
 

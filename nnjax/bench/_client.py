@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 600
 
 
 @dataclass
-class Exchange:
+class Response:
     """`arrivals` has the seconds from the request to each event that held text."""
 
     status: int
@@ -32,14 +32,14 @@ class Client:
     def __init__(self, port: int) -> None:
         self._port = port
 
-    def post(self, path: str, body: dict[str, Any] | bytes, leave_after: int = -1) -> Exchange:
+    def post(self, path: str, body: dict[str, Any] | bytes, leave_after: int = -1) -> Response:
         """Read the whole answer, or leave after this many pieces of a stream."""
         started = time.perf_counter()
         with closing(self._connect()) as connection:
             content = body if isinstance(body, bytes) else json.dumps(body).encode()
             connection.request("POST", path, content, {"Content-Type": "application/json"})
             with connection.getresponse() as response:
-                result = Exchange(response.status)
+                result = Response(response.status)
                 while len(result.arrivals) != leave_after and (line := response.readline()):
                     if not (text := line.removeprefix(b"data: ").strip()).startswith(b"{"):
                         continue

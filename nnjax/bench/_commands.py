@@ -2,31 +2,32 @@
 
 import json
 import statistics
-import tempfile
-from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from nnjax.bench._harness import Timing, seconds
-from nnjax.bench._peers import attempt
+from nnjax.bench._harness import attempt, seconds, timed_row
+from nnjax.bench._models import open_session
 from nnjax.bench._processes import arrivals, empty_cache
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row, skip
 from nnjax.errors import NnjaxError
-from nnjax.inference import TextSession
 from nnjax.runtime import Backend
 
-_PROMPT, _TOKENS, _SHORT, _ROUNDS = "Once upon a time", 1000, 32, 3
+_PROMPT = "Once upon a time"
+_TOKENS = 1000
+_SHORT = 32
+_ROUNDS = 3
 _WARM_SESSION = "32 tokens in a warm session"
 
 
-def run(plan: BenchPlan, weight_format: str, backend: Backend, text: str) -> Iterator[list[Row]]:
+def run(plan: BenchPlan, backend: Backend, text: str, weight_format: str) -> list[Row]:
     """Greedy answers, timed by when their text reaches a pipe. The contestants take turns."""
     case = f"command {weight_format}"
     rounds = 1 if plan.quick else _ROUNDS
-    session = TextSession(plan.model, backend, weight_format, tiles=plan.threads)
+    session = open_session(plan, backend, weight_format)
     prompt = session.tokenizer.encode(_PROMPT)
     most = min(_TOKENS, session.model.context - len(prompt))
     ids = session.complete(prompt, max_tokens=most, temperature=0).ids
@@ -41,9 +42,11 @@ def run(plan: BenchPlan, weight_format: str, backend: Backend, text: str) -> Ite
 
     runs: dict[str, list[list[float]]] = {}
     shorts: list[float] = []
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
-        absent = attempt(partial(_convert, plan, weight_format, backend, path), "llama_cpp", "gguf")
+    with ExitStack() as stack:
+        path = attempt(
+            partial(_gguf_file, plan, weight_format, backend, stack), "llama_cpp", "gguf"
+        )
+        absent = path if isinstance(path, str) else None
         for _ in range(rounds):
             with empty_cache() as cache:
                 for name in ("nnjax cold", "nnjax warm"):
@@ -54,19 +57,19 @@ def run(plan: BenchPlan, weight_format: str, backend: Backend, text: str) -> Ite
                 found = arrivals("nnjax.bench._llama_cpp", [order], {})
                 runs.setdefault("llama.cpp, flash" if flash else "llama.cpp", []).append(found)
 
-    rows = [Row(case, _WARM_SESSION, backend.name, **Timing.of(shorts).fields("tokens/s", _SHORT))]
+    rows = [timed_row(case, _WARM_SESSION, backend.name, shorts, "tokens/s", _SHORT)]
     for name, times in runs.items():
         rows += _rows(case, name, backend.name, times, len(ids), rows[0].value or 0)
-    yield rows + ([skip(case, "llama.cpp", backend.name, absent, peer=True)] if absent else [])
+    if absent:
+        rows.append(skip(case, "llama.cpp", backend.name, absent, peer=True))
+    return rows
 
 
-def _convert(plan: BenchPlan, weight_format: str, backend: Backend, path: Path) -> None:
-    if backend.name != "cpu":
-        raise NnjaxError("llama.cpp is compared on the CPU only")
-    from nnjax.bench._llama_cpp import write
+def _gguf_file(plan: BenchPlan, weight_format: str, backend: Backend, stack: ExitStack) -> Path:
+    from nnjax.bench._llama_cpp import gguf_files
 
-    first, *_ = write(plan.model, weight_format, path.parent).values()
-    first.rename(path)
+    first, *_ = stack.enter_context(gguf_files(plan.model, weight_format, backend.name)).values()
+    return first
 
 
 def _rows(
@@ -75,7 +78,7 @@ def _rows(
     """The rate is from the first write to the last, and leaves out the first write's share."""
 
     def row(what: str, times: list[float], unit: str, amount: float = 1) -> Row:
-        return Row(case, f"{name}: {what}", backend, **Timing.of(times).fields(unit, amount))
+        return timed_row(case, f"{name}: {what}", backend, times, unit, amount)
 
     first = row("first token", [run[0] for run in runs], "s")
     whole = row("whole answer", [run[-1] for run in runs], "s")

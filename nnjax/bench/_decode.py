@@ -1,30 +1,29 @@
 """Decoding and prefill in one weight format, in a race with llama.cpp and transformers."""
 
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nnjax import formats
 from nnjax._arrays import shared_start
 from nnjax.bench import _errors
 from nnjax.bench._bandwidth import READS, memory_reads
-from nnjax.bench._harness import QUICK, Contestant, Pace, contest
-from nnjax.bench._peers import TORCH_DEVICES, attempt
+from nnjax.bench._harness import (
+    QUICK,
+    TORCH_DEVICES,
+    Contestant,
+    Pace,
+    attempt,
+    contest,
+)
+from nnjax.bench._models import for_transformers, open_session
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row, skip
-from nnjax.errors import NnjaxError
-from nnjax.formats.loading import is_checkpoint
-from nnjax.inference import TextSession
-from nnjax.inference.resident import open_model
-from nnjax.models import Decoder
 from nnjax.runtime import Backend
 
 CASES = ("decode", "long", "prefill", "batch")
@@ -46,17 +45,15 @@ def run(
     plan: BenchPlan, weight_format: str, backend: Backend, cases: Collection[str], text: str
 ) -> Iterator[list[Row]]:
     """The rows of each case. Prompts are the start of `text`."""
-    session = TextSession(plan.model, backend, weight_format, tiles=plan.threads)
-    opened = open_model(plan.model, lambda model: isinstance(model, Decoder), "a language model")
+    session = open_session(plan, backend, weight_format)
     model, ids = session.model, session.tokenizer.encode(text[:20_000])
-    entry = (
-        2 * model.depth * model.block.attention.kv_heads * model.block.attention.head_dim
-    )  # keys and values
+    attention = model.block.attention
+    entry = 2 * model.depth * attention.kv_heads * attention.head_dim  # a token's keys and values
 
     def ours(prompt: Any, count: int) -> Any:
         return session.complete(prompt, max_tokens=count, temperature=0, end_ids=())
 
-    size = session._resident.weight_bytes
+    size = session.resident.weight_bytes
     me = f"nnjax {session.implementation}"
     field: dict[str, _Writer | str] = {me: _Writer(lambda *x: ours(*x).ids, size, 4 * entry)}
     with ExitStack() as stack:
@@ -65,12 +62,12 @@ def run(
             found = attempt(start, "llama_cpp", "gguf")
             field.update({"llama.cpp": found} if isinstance(found, str) else found)
             own = "f32" if weight_format == "f32" else "bf16"  # it has nothing narrower
-            start_theirs = partial(_transformers, plan, own, backend, stack)
+            start_theirs = partial(_transformers, plan, own, backend)
             field[f"transformers {own}"] = attempt(start_theirs, "torch", "transformers")
         for case in cases:
             label = f"{case} {weight_format}"
             prompt = np.resize(ids, _PROMPTS[case]).tolist()
-            error = partial(_errors.of_session, session, opened, prompt)
+            error = partial(_errors.of_session, session, plan.model, prompt)
             checked = partial(
                 Contestant, unit="tokens/s", tolerance=_errors.TOLERANCES[weight_format]
             )
@@ -97,8 +94,12 @@ def _race(
 ) -> list[Row]:
     """To decode, the prompt is already in the cache. To prefill, none of it is."""
     prefill = label.startswith("prefill")
-    variants = [prompt, [int(not prompt[0]), *prompt[1:]]][: 1 + prefill]
-    count, tokens = (1, len(prompt)) if prefill else (_TOKENS, _TOKENS)
+    if prefill:  # two prompts alternate, and their first tokens differ
+        variants = [prompt, [0 if prompt[0] else 1, *prompt[1:]]]
+        count, tokens = 1, len(prompt)
+    else:
+        variants = [prompt]
+        count = tokens = _TOKENS
     writers = {name: each for name, each in field.items() if isinstance(each, _Writer)}
     drawn: dict[str, list[int]] = {}
 
@@ -137,14 +138,12 @@ def _llama_cpp(
     stack: ExitStack,
 ) -> dict[str, _Writer]:
     """Both its forms of attention, since neither is always the faster."""
-    if backend.name != "cpu":
-        raise NnjaxError("llama.cpp is compared on the CPU only")
-    from nnjax.bench._llama_cpp import Peer, write
+    from nnjax.bench._llama_cpp import Peer, gguf_files
 
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    files = stack.enter_context(gguf_files(plan.model, weight_format, backend.name))
     found = {}
     capacity = max(_PROMPTS.values()) + _TOKENS
-    for name, path in write(plan.model, weight_format, folder).items():
+    for name, path in files.items():
         for flash in (False, True):
             peer = Peer(path, capacity=capacity, threads=plan.threads, flash=flash)
             greedy = _stepping(stack.enter_context(closing(peer)).next_token)
@@ -153,16 +152,12 @@ def _llama_cpp(
     return found
 
 
-def _transformers(
-    plan: BenchPlan, weight_format: str, backend: Backend, stack: ExitStack
-) -> _Writer:
-    from nnjax.bench._torch_generate import Peer
+def _transformers(plan: BenchPlan, weight_format: str, backend: Backend) -> _Writer:
+    from nnjax.bench._torch_transformers import Cached
 
-    if is_checkpoint(source := plan.model):
-        loaded = formats.load(source)
-        source = stack.enter_context(tempfile.TemporaryDirectory())
-        formats.export(source, loaded.model, loaded.params)
-    peer = Peer(source, weight_format, device=TORCH_DEVICES[backend.name], threads=plan.threads)
+    device = TORCH_DEVICES[backend.name]
+    with for_transformers(plan.model) as source:
+        peer = Cached(source, weight_format, device=device, threads=plan.threads)
     return _Writer(_stepping(peer.next_token))
 
 
@@ -172,7 +167,8 @@ def _stepping(next_token: Callable[[int, list[int]], int]) -> Callable[[list[int
 
     def greedy(prompt: list[int], count: int) -> list[int]:
         kept = shared_start(held, prompt[:-1])
-        held[:], new = prompt, [next_token(kept, prompt[kept:])]
+        held[:] = prompt
+        new = [next_token(kept, prompt[kept:])]
         while len(new) < count:
             new.append(next_token(len(prompt) + len(new) - 1, new[-1:]))
         return new

@@ -1,40 +1,38 @@
 """How far narrow weights take a model from itself in float32, here and in llama.cpp."""
 
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
 from scipy.special import log_softmax
 
-from nnjax.bench._peers import attempt
+from nnjax.bench._harness import attempt
+from nnjax.bench._models import open_session
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row, skip
 from nnjax.inference import TextSession
 from nnjax.runtime import Backend
 
-_CASE, _PASSAGES, _TOKENS = "divergence", 16, 256
+_CASE = "divergence"
+_PASSAGES = 16
+_TOKENS = 256
 Reader = tuple[Callable[[list[int]], np.ndarray], int]  # ids to their logits, and its bytes
 
 
-def run(
-    plan: BenchPlan, weight_formats: Sequence[str], backend: Backend, text: str
-) -> Iterator[list[Row]]:
+def run(plan: BenchPlan, backend: Backend, text: str) -> list[Row]:
     """The mean KL divergence of each next token's distribution, on passages from all the text."""
-    exact = TextSession(plan.model, backend, "f32", tiles=plan.threads)
+    exact = open_session(plan, backend, "f32")
     length = min(_TOKENS, exact.model.context)
     starts = range(0, len(text), max(len(text) // _PASSAGES, 8 * length))[:_PASSAGES]
     passages = [exact.tokenizer.encode(text[n : n + 8 * length])[:length] for n in starts]
     readers: dict[str, Reader] = {}
     rows = []
     with ExitStack() as stack:
-        for name in (name for name in weight_formats if name != "f32"):
-            readers[f"nnjax {name}"] = _ours(
-                TextSession(plan.model, backend, name, tiles=plan.threads)
-            )
+        for name in (name for name in plan.weight_formats if name != "f32"):
+            readers[f"nnjax {name}"] = _ours(open_session(plan, backend, name))
             found = attempt(partial(_theirs, plan, name, stack), "llama_cpp", "gguf")
             if isinstance(found, str):
                 rows.append(skip(_CASE, f"llama.cpp for {name}", "cpu", found, peer=True))
@@ -50,15 +48,13 @@ def run(
     count = sum(map(len, passages))
     for name, (_, size) in readers.items():
         note = f"{size / 1e6:.1f} MB; over {count:,} tokens"
-        is_peer = name.startswith("llama")
-        row = Row(_CASE, name, backend.name, value=1e3 * sums[name] / count, unit="millinats")
-        row.note, row.peer = note, is_peer
-        rows.append(row)
-    yield rows or [skip(_CASE, "nnjax", backend.name, "it needs narrow weights")]
+        row = Row(_CASE, name, backend.name, peer=name.startswith("llama"), note=note)
+        rows.append(replace(row, value=1e3 * sums[name] / count, unit="millinats"))
+    return rows or [skip(_CASE, "nnjax", backend.name, "it needs narrow weights")]
 
 
 def _ours(session: TextSession) -> Reader:
-    resident = session._resident
+    resident = session.resident
     apply = jax.jit(resident.model.model.apply)
 
     def read(ids: list[int]) -> np.ndarray:
@@ -69,11 +65,11 @@ def _ours(session: TextSession) -> Reader:
 
 
 def _theirs(plan: BenchPlan, weight_format: str, stack: ExitStack) -> dict[str, Reader]:
-    from nnjax.bench._llama_cpp import Peer, write
+    from nnjax.bench._llama_cpp import Peer, gguf_files
 
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    found = dict[str, Reader]()
-    for name, path in write(plan.model, weight_format, folder).items():
+    files = stack.enter_context(gguf_files(plan.model, weight_format, "cpu"))
+    found: dict[str, Reader] = {}
+    for name, path in files.items():
         peer = Peer(path, capacity=_TOKENS, threads=plan.threads, flash=False)
         found[f"llama.cpp {name}"] = stack.enter_context(closing(peer)).logits, path.stat().st_size
     return found

@@ -12,7 +12,8 @@ from nnjax._conformance import decoder
 from nnjax._tree import Params, map_named, parameter_shapes
 from nnjax.formats.source import whole_weights
 from nnjax.inference import TextSession
-from nnjax.inference.resident import Opened
+from nnjax.inference.resident import Source, open_model
+from nnjax.models import Decoder
 
 SAMPLED_TOKENS = 4
 # Narrow weights make another model, whose distance is reported and not judged.
@@ -29,15 +30,16 @@ def of_loss(model: Any, params: Params, window: NDArray, loss: float) -> float:
     return abs(loss + float(decoder.log_probabilities(logits[0], window[1:]).mean()))
 
 
-def of_session(session: TextSession, opened: Opened, prompt: list[int], rows: int = 1) -> float:
+def of_session(session: TextSession, source: Source, prompt: list[int], rows: int = 1) -> float:
     """Of the last of `rows` greedy continuations of one prompt."""
     options = {"max_tokens": SAMPLED_TOKENS, "temperature": 0, "end_ids": ()}
     found = session.complete([prompt] * rows, log_probabilities=True, **options)[-1]
-    return of_tokens(opened, prompt, found.ids, found.log_probabilities)
+    return of_tokens(source, prompt, found.ids, found.log_probabilities)
 
 
-def of_tokens(opened: Opened, prompt: list[int], ids: list[int], scores: Sequence[float]) -> float:
+def of_tokens(source: Source, prompt: list[int], ids: list[int], scores: Sequence[float]) -> float:
     """Of the log-probabilities that were given to `ids` after a prompt."""
+    opened = open_model(source, lambda model: isinstance(model, Decoder), "a language model")
     model = opened.model
     tokens = np.array([prompt + ids[:-1]])
     if not decoder.knows(model):  # so its own plain implementation is the standard

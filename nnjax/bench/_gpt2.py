@@ -25,7 +25,8 @@ _WHOLE_STEP_BYTES = 50e9  # ours and the peer's
 
 def run(plan: BenchPlan, backend: Backend) -> list[Row]:
     """An accelerator takes the preset's whole step, or a part if it is small; others one row."""
-    backend, gpu = runtime.select_backend(backend, 1), backend.name in ("cuda", "rocm", "tpu")
+    backend = runtime.select_backend(backend, 1)
+    gpu = backend.name in ("cuda", "rocm", "tpu")
     recipe = RECIPE if gpu else replace(RECIPE, batch=1, accumulate=1)
     if gpu and device_memory(backend) < _WHOLE_STEP_BYTES:
         recipe = replace(RECIPE, batch=4, accumulate=4)

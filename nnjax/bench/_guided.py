@@ -1,10 +1,10 @@
-"""What guessing gains and what a constraint costs, each beside plain decoding."""
+"""What speculative decoding gains and what a constraint costs, each beside plain decoding."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from nnjax.bench._harness import QUICK, Contestant, Pace, contest
+from nnjax.bench._models import open_session
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row
 from nnjax.inference import TextSession
@@ -36,11 +36,9 @@ _SCHEMAS = {
 }
 
 
-def _speculation(
-    plan: BenchPlan, weight_format: str, backend: Backend, text: str
-) -> Iterator[list[Row]]:
-    """Guesses are right where a passage is copied, and mostly wrong where a play is continued."""
-    opened = partial(TextSession, plan.model, backend, weight_format, tiles=plan.threads)
+def speculation(plan: BenchPlan, backend: Backend, text: str, weight_format: str) -> list[Row]:
+    """Drafts are right where a passage is copied, and mostly wrong where a play is continued."""
+    opened = partial(open_session, plan, backend, weight_format)
     sessions = {"plain": opened(), "lookup": opened(draft="lookup")}
     tasks = {
         "copying": ([{"role": "user", "content": f"Repeat this text exactly:\n\n{_PASSAGE}"}], 0),
@@ -53,19 +51,18 @@ def _speculation(
         if len(set(texts)) > 1:
             found[1].status, found[1].reason = "failed", "its text differs"
         rows += found
-    yield rows
+    return rows
 
 
-def _constraint(
-    plan: BenchPlan, weight_format: str, backend: Backend, text: str
-) -> Iterator[list[Row]]:
-    session = TextSession(plan.model, backend, weight_format, tiles=plan.threads)
+def constraint(plan: BenchPlan, backend: Backend, text: str, weight_format: str) -> list[Row]:
+    """Sampling under each schema, beside sampling freely."""
+    session = open_session(plan, backend, weight_format)
     rows = []
     for task, (prompt, schema) in _SCHEMAS.items():
         both = {"free": {"end_ids": ()}, "schema": {"schema": schema}}
         contestants = {f"{task}, {name}": (session, options) for name, options in both.items()}
         rows += _race(plan, f"constraint {weight_format}", contestants, prompt, 1)[0]
-    yield rows
+    return rows
 
 
 def _race(
@@ -79,12 +76,10 @@ def _race(
     entered, texts = {}, []
     for name, (session, options) in contestants.items():
         rules = {"max_tokens": _TOKENS, "temperature": temperature, "seed": 0} | options
-        result = (call := partial(session.complete, prompt, **rules))()
+        call = partial(session.complete, prompt, **rules)
+        result = call()
         entered[name] = Contestant(call, "tokens/s", len(result.ids))
         texts.append(result.text)
     base, row = contest(case, session.backend.name, entered, {}, QUICK if plan.quick else _PACE)
     row.note = f"{(row.value or 0) / (base.value or 1):.2f} times the rate of {base.subject}"
     return [base, row], texts
-
-
-CASES = {"speculation": _speculation, "constraint": _constraint}

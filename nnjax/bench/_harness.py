@@ -1,16 +1,20 @@
 """The one way in which every suite measures: first call, error, timing, counters, each apart."""
 
+import importlib.util
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from nnjax import telemetry
 from nnjax.bench.row_format import PER_SECOND, Row, skip
-from nnjax.errors import TelemetryError
+from nnjax.errors import NnjaxError, TelemetryError
 from nnjax.telemetry.reporting import totals
+
+T = TypeVar("T")
+TORCH_DEVICES = {"cpu": "cpu", "cuda": "cuda", "rocm": "cuda", "metal": "mps", "tpu": "xla"}
 
 Call = Callable[[], object]  # which returns only when its work is done
 Counters = dict[str, int]
@@ -63,6 +67,37 @@ class Contestant:
     counters: Callable[[], Counters] | None = None  # if its work is done in another process
 
 
+def attempt(make: Callable[[], T], *modules: str) -> T | str:
+    """What `make` returns, or the reason that there is none: no peer ever fails a run."""
+    for module in modules:
+        if not importlib.util.find_spec(module):
+            return f"{module} is not installed; see docs/benchmarks.md"
+    try:
+        return make()
+    except Exception as fault:  # for a missing GPU alone, PyTorch has three kinds
+        return str(fault) or repr(fault)
+
+
+def or_skipped(
+    cases: Sequence[str], backend: str, results: Iterable[list[Row]]
+) -> Iterator[list[Row]]:
+    """Each case's rows. If its model or server cannot be had, the cases that remain are skipped."""
+    remaining = list(cases)
+    try:
+        for rows in results:
+            remaining.remove(rows[0].case)
+            yield rows
+    except NnjaxError as error:
+        yield [skip(case, "nnjax", backend, error) for case in remaining]
+
+
+def timed_row(
+    case: str, subject: str, backend: str, times: Sequence[float], unit: str, amount: float = 1
+) -> Row:
+    """The row of something that was timed outside a contest, in seconds a call."""
+    return Row(case, subject, backend, **Timing.of(times).fields(unit, amount))
+
+
 def contest(
     case: str,
     backend: str,
@@ -71,7 +106,9 @@ def contest(
     pace: Pace,
 ) -> list[Row]:
     """A row each. A peer that is absent is given as the reason. What is wrong is not timed."""
-    rows, first, entered = {}, {}, {}
+    rows = {}
+    first = {}
+    entered = {}
     for name, each in {**ours, **peers}.items():
         if isinstance(each, str):
             rows[name] = skip(case, name, backend, each, peer=True)

@@ -85,7 +85,8 @@ def measure(index: int, names: Sequence[str]) -> Message:
         from nnjax.bench import _torch_kernels as peer
 
         call = peer.prepare(case.op, inputs, case.options | arrays, dy)
-        peer.wait(tensors := call())
+        tensors = call()
+        peer.wait(tensors)
         theirs = [jnp.from_dlpack(tensor.contiguous()) for tensor in tensors]
         calls["PyTorch"] = call, peer.wait
         return {"status": "ok", "error": float(_distance(theirs, expected))}

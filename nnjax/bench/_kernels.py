@@ -20,7 +20,7 @@ from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row, skip
 from nnjax.ops import kernel_timings
 from nnjax.ops.catalog import OPERATIONS, WITH_KERNELS
-from nnjax.ops.kernel_timings import Timing, Work, jax_series
+from nnjax.ops.kernel_timings import KernelTiming, Work, jax_series
 from nnjax.runtime import Backend
 
 _LONG = "long_attention"
@@ -60,7 +60,8 @@ class Suite:
     minutes: float = _MINUTES
     cores: int = 1
     say: Callable[[str], None] = lambda message: None
-    records: list[Timing] = field(default_factory=list)  # what `auto` may go by; filled by `run`
+    # What `auto` may go by; filled by `run`.
+    records: list[KernelTiming] = field(default_factory=list)
 
     @property
     def rehearsal(self) -> bool:
@@ -75,7 +76,8 @@ class Suite:
             self.say("No NVIDIA or AMD GPU, so this is a rehearsal; its timings mean nothing.")
         passed: dict[str, list[str]] = defaultdict(list)
         for (op, name), answers in self._check_all(start + 0.6 * seconds).items():
-            yield [row := self._summary(op, name, answers)]
+            row = self._summary(op, name, answers)
+            yield [row]
             if row.status == "ok" and name != "mosaic_interpret":  # that takes seconds a call
                 passed[op].append(name)
         with self._worker() as worker:
@@ -137,10 +139,13 @@ class Suite:
         answer = worker.ask({"task": "ceilings"}, patience=_PATIENCE, deadline=deadline)
         rates = answer.get("rates", {})
         for name, rate in rates.items():
-            subject, unit, per = (
-                (name, "GB/s", 1e9) if name == "copy" else (f"{name} product", "TFLOP/s", 1e12)
-            )
-            yield [Row("ceiling", subject, self.backend.name, value=rate / per, unit=unit)]
+            if name == "copy":
+                yield [Row("ceiling", name, self.backend.name, value=rate / 1e9, unit="GB/s")]
+            else:
+                subject = f"{name} product"
+                yield [
+                    Row("ceiling", subject, self.backend.name, value=rate / 1e12, unit="TFLOP/s")
+                ]
 
         for index, workload in self._in_turn():
             if "xla" not in (names := passed[workload.case.op]):
@@ -167,7 +172,9 @@ class Suite:
             times.pop("PyTorch", None)
             if "xla" in times and not self.rehearsal:
                 device = self.backend.devices[0].device_kind
-                self.records.append(Timing(device, jax_series(), Work(**answer["work"]), times))
+                self.records.append(
+                    KernelTiming(device, jax_series(), Work(**answer["work"]), times)
+                )
 
     def _in_turn(self) -> list[tuple[int, Workload]]:
         """Every operation's first workload, then every second one: a deadline starves none."""

@@ -3,6 +3,9 @@
 import ctypes
 import json
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import llama_cpp as llama
@@ -58,21 +61,28 @@ class Peer:
         llama.llama_model_free(self._model)
 
 
-def write(source: str, weight_format: str, folder: Path) -> dict[str, Path]:
-    """A model as GGUF files, quantized by llama.cpp itself, by the names of their formats."""
+@contextmanager
+def gguf_files(source: str, weight_format: str, backend: str) -> Iterator[dict[str, Path]]:
+    """A model as temporary files, quantized by llama.cpp itself, by the names of their formats."""
     from nnjax import formats
 
-    loaded = formats.load(source)
-    whole = folder / "whole.gguf"
-    dtype = "bfloat16" if weight_format == "bf16" else "float32"
-    formats.export(whole, loaded.model, loaded.params, dtype=dtype)
-    if weight_format in ("f32", "bf16"):
-        return dict.fromkeys(FORMATS[weight_format], whole)
-    paths = {name: folder / f"{name}.gguf" for name in FORMATS[weight_format]}
-    for name, path in paths.items():
-        quantize(whole, path, name)
-    whole.unlink()
-    return paths
+    if backend != "cpu":
+        raise NnjaxError("llama.cpp is compared on the CPU only")
+    names = FORMATS[weight_format]
+    with tempfile.TemporaryDirectory() as folder:
+        whole = Path(folder, "whole.gguf")
+        loaded = formats.load(source)
+        dtype = "bfloat16" if weight_format == "bf16" else "float32"
+        formats.export(whole, loaded.model, loaded.params, dtype=dtype)
+        del loaded
+        if weight_format in ("f32", "bf16"):
+            yield dict.fromkeys(names, whole)
+            return
+        paths = {name: Path(folder, f"{name}.gguf") for name in names}
+        for name, path in paths.items():
+            quantize(whole, path, name)
+        whole.unlink()
+        yield paths
 
 
 def quantize(source: Path, target: Path, name: str) -> None:

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from nnjax import ops, reference
-from nnjax.bench._harness import Contestant, Pace, contest
-from nnjax.bench._peers import attempt
+from nnjax.bench._harness import Contestant, Pace, attempt, contest
 from nnjax.bench.row_format import Row
 from nnjax.runtime.memory import planned_bytes
 
-TOKENS, _HEADS, _DIM = 16_384, 8, 64
+TOKENS = 16_384
+_HEADS = 8
+_DIM = 64
 _WINDOW, _SINKS = 512, 4
 _SAMPLED = 8  # the last queries, which are checked against float64
 _PACE = Pace(3, 0)

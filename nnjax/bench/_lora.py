@@ -14,8 +14,7 @@ import numpy as np
 import optax
 
 from nnjax import formats
-from nnjax.bench._harness import Timing, verdict
-from nnjax.bench._peers import TORCH_DEVICES, attempt
+from nnjax.bench._harness import TORCH_DEVICES, Timing, attempt, verdict
 from nnjax.bench._processes import Process, run_module
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row, skip
@@ -27,7 +26,11 @@ from nnjax.runtime import Backend
 from nnjax.training import fit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-_ROWS, _TOKENS, _RANK, _STEPS, _ROUNDS = 2, 512, 8, 4, 2
+_ROWS = 2
+_TOKENS = 512
+_RANK = 8
+_STEPS = 4
+_ROUNDS = 2
 _TOLERANCE = 2e-2  # nats
 
 

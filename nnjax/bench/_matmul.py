@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnjax import ops, runtime
-from nnjax.bench._harness import QUICK, Contestant, Pace, contest
-from nnjax.bench._peers import TORCH_DEVICES, attempt
+from nnjax.bench._harness import QUICK, TORCH_DEVICES, Contestant, Pace, attempt, contest
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row
 from nnjax.runtime import Backend

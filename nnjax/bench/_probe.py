@@ -1,6 +1,5 @@
 """The probe suite: an activation-patching sweep over every head, beside PyTorch's hooks."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -11,12 +10,11 @@ from numpy.typing import NDArray
 
 from nnjax import formats, runtime
 from nnjax._conformance import decoder
-from nnjax.bench._harness import QUICK, Contestant, Pace, contest
-from nnjax.bench._peers import TORCH_DEVICES, attempt
+from nnjax.bench._harness import QUICK, TORCH_DEVICES, Contestant, Pace, attempt, contest
+from nnjax.bench._models import for_transformers
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row, skip
 from nnjax.errors import InputError, NnjaxError
-from nnjax.formats.loading import is_checkpoint
 from nnjax.models import Decoder
 from nnjax.probing import patching_sweep
 from nnjax.runtime import Backend
@@ -39,7 +37,7 @@ def run(plan: BenchPlan, backend: Backend, cases: Sequence[str]) -> Iterator[lis
     if not isinstance(model, Decoder) or model.block_pattern:
         raise InputError("The probe suite needs a stock Decoder, which transformers can run too.")
     backend = runtime.select_backend(backend, 1)
-    hooked = attempt(partial(_hooked, plan, loaded, backend), "torch", "transformers")
+    hooked = attempt(partial(_hooked, plan, backend), "torch", "transformers")
     resident = jax.device_put(params, backend.replicated)
 
     @jax.jit
@@ -100,12 +98,8 @@ def _exact(
     return {place: patched(*place) for place in [(0, model.heads - 1), (model.depth - 1, 0)]}
 
 
-def _hooked(plan: BenchPlan, loaded: formats.Loaded, backend: Backend) -> Any:
-    from nnjax.bench._torch_hooks import Hooked
+def _hooked(plan: BenchPlan, backend: Backend) -> Any:
+    from nnjax.bench._torch_transformers import Hooked
 
-    load = partial(Hooked, device=TORCH_DEVICES[backend.name], threads=plan.threads)
-    if not is_checkpoint(plan.model):
-        return load(plan.model)
-    with tempfile.TemporaryDirectory() as folder:
-        formats.export(folder, loaded.model, loaded.params)
-        return load(folder)
+    with for_transformers(plan.model) as source:
+        return Hooked(source, device=TORCH_DEVICES[backend.name], threads=plan.threads)

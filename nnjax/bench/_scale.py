@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nnjax.bench._processes import Process, run_module
+from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row
 from nnjax.data import token_cache
+from nnjax.runtime import Backend
 
-_CORPUS_CHARACTERS, _BATCH, _PROMPT_CHARACTERS = 10**7, 16, 1000
+_CORPUS_CHARACTERS = 10**7
+_BATCH = 16
+_PROMPT_CHARACTERS = 1000
 
 
 def train(path: Path, backend: str, *flags: object, cache: dict[str, str] | None = None) -> Process:
@@ -33,14 +37,15 @@ def training(text: str, backend: str) -> Iterator[list[Row]]:
         yield _pair(backend, _BATCH, "rows", lambda n: sized(_CORPUS_CHARACTERS // 10, n))
 
 
-def prompting(source: str, text: str, backend: str) -> list[Row]:
+def prompting(plan: BenchPlan, backend: Backend, text: str) -> list[Row]:
     """`nnjax generate` to its first token."""
 
     def generate(characters: int) -> Process:
         flags = (f"--prompt={_repeated(text, characters)}", "--max-tokens=1", "--json")
-        return run_module("nnjax", ("generate", "--model", source, *flags, "--backend", backend))
+        command = ("generate", "--model", plan.model, *flags, "--backend", backend.name)
+        return run_module("nnjax", command)
 
-    return _pair(backend, _PROMPT_CHARACTERS, "characters", generate)
+    return _pair(backend.name, _PROMPT_CHARACTERS, "characters", generate)
 
 
 def _pair(backend: str, usual: int, unit: str, run: Callable[[int], Process]) -> list[Row]:

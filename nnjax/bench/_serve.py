@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from http.client import HTTPException
 from itertools import count, pairwise
@@ -14,20 +15,29 @@ from typing import Any
 import numpy as np
 
 from nnjax.bench import _errors
-from nnjax.bench._client import Client, Exchange, server
-from nnjax.bench._harness import QUICK, Contestant, Counters, Pace, Timing, contest
+from nnjax.bench._client import Client, Response, server
+from nnjax.bench._harness import (
+    QUICK,
+    Contestant,
+    Counters,
+    Pace,
+    contest,
+    or_skipped,
+    timed_row,
+)
+from nnjax.bench._models import open_session
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row, skip
 from nnjax.data import read_corpus
 from nnjax.errors import NnjaxError
-from nnjax.inference import TextSession
-from nnjax.inference.resident import open_model
-from nnjax.models import Decoder
 from nnjax.runtime import Backend, select_backend
 
 CASES = ("clients", "load")
 QUICK_CASES = ("clients",)
-_TOKENS, _PROMPT, _CROWD, _REQUESTS = 64, 16, 8, 2000
+_TOKENS = 64
+_PROMPT = 16
+_CROWD = 8
+_REQUESTS = 2000
 _LOAD_CLIENTS, _LOAD_QUEUE = 32, 20  # with the 8 slots, a little too few for all of them
 _MALFORMED: tuple[Any, ...] = (
     b'{"prompt": "cut sho',
@@ -43,36 +53,37 @@ def run(plan: BenchPlan, backend: Backend, cases: Sequence[str]) -> Iterator[lis
     """Each weight format gets a server of its own."""
     text = "".join(read_corpus([]).chunks())
     for weight_format in plan.weight_formats or ["f32"]:
-        flags = {"model": plan.model, "backend": backend.name, "weights": weight_format}
-        flags |= {"tiles": str(plan.threads), "queue": str(_LOAD_QUEUE)}
-        plan.say(f"Starting a server with {weight_format} weights")
-        left = [f"{case} {weight_format}" for case in cases]
-        try:
-            with server([f"--{name}={value}" for name, value in flags.items()]) as client:
-                if "clients" in cases:
-                    yield _clients(
-                        plan, left[0], client, select_backend(backend, 1), weight_format, text
-                    )
-                    left.pop(0)
-                if "load" in cases:
-                    plan.say(f"Sending {_REQUESTS:,} requests")
-                    yield list(_load(left[0], client, backend.name, text, _REQUESTS))
-        except NnjaxError as error:
-            yield [skip(case, "nnjax", backend.name, error) for case in left]
+        names = [f"{case} {weight_format}" for case in cases]
+        results = _on_one_server(plan, backend, cases, weight_format, text)
+        yield from or_skipped(names, backend.name, results)
+
+
+def _on_one_server(
+    plan: BenchPlan, backend: Backend, cases: Sequence[str], weight_format: str, text: str
+) -> Iterator[list[Row]]:
+    flags = {"model": plan.model, "backend": backend.name, "weights": weight_format}
+    flags |= {"tiles": str(plan.threads), "queue": str(_LOAD_QUEUE)}
+    plan.say(f"Starting a server with {weight_format} weights")
+    with server([f"--{name}={value}" for name, value in flags.items()]) as client:
+        if "clients" in cases:
+            yield _clients(plan, client, select_backend(backend, 1), weight_format, text)
+        if "load" in cases:
+            plan.say(f"Sending {_REQUESTS:,} requests")
+            yield list(_load(f"load {weight_format}", client, backend.name, text, _REQUESTS))
 
 
 def _clients(
-    plan: BenchPlan, case: str, client: Client, backend: Backend, weight_format: str, text: str
+    plan: BenchPlan, client: Client, backend: Backend, weight_format: str, text: str
 ) -> list[Row]:
     """Whole greedy answers to new prompts, streamed to the clients. No end token may be drawn."""
-    session = TextSession(plan.model, backend, weight_format, tiles=plan.threads)
-    opened = open_model(plan.model, lambda model: isinstance(model, Decoder), "a language model")
+    case = f"clients {weight_format}"
+    session = open_session(plan, backend, weight_format)
     ids = session.tokenizer.encode(text[:50_000])
     starts = count(0, _PROMPT)
     size = min(_PROMPT, max(session.model.context - _errors.SAMPLED_TOKENS, 1))
     body: dict[str, Any] = {"max_tokens": _TOKENS, "temperature": 0, "stream": True}
     body |= {"logit_bias": dict.fromkeys(getattr(session.tokenizer, "end_ids", ()), -100)}
-    seen: dict[int, list[Exchange]] = {1: [], _CROWD: []}
+    seen: dict[int, list[Response]] = {1: [], _CROWD: []}
 
     def prompt() -> list[int]:
         start = next(starts) % (len(ids) - size)
@@ -95,7 +106,7 @@ def _clients(
         bodies = [asked | {"logprobs": 0}] * clients
         *_, last = pool.map(partial(client.post, "/v1/completions"), bodies)
         drawn = session.complete(ids[:size], max_tokens=len(last.scores), temperature=0).ids
-        return _errors.of_tokens(opened, ids[:size], drawn, last.scores)
+        return _errors.of_tokens(plan.model, ids[:size], drawn, last.scores)
 
     def served_counters(clients: int) -> Counters:
         before = client.counters()
@@ -103,7 +114,7 @@ def _clients(
         return {name: n - before[name] for name, n in client.counters().items()}
 
     enter = partial(Contestant, unit="tokens/s", tolerance=_errors.TOLERANCES[weight_format])
-    own_error = partial(_errors.of_session, session, opened, ids[:size])
+    own_error = partial(_errors.of_session, session, plan.model, ids[:size])
     ours = {"TextSession": enter(alone, amount=_TOKENS, error=own_error)}
     names = {1: "1 client", _CROWD: f"{_CROWD} clients"}
     for n, name in names.items():
@@ -139,7 +150,8 @@ def _load(case: str, client: Client, backend: str, text: str, requests: int) -> 
         if (kind := dice.random()) < 0.1:
             status = client.post("/v1/completions", dice.choice(_MALFORMED)).status
             return "refused" if status == 400 else "wrong"
-        words = text[(start := dice.randrange(len(text) - 100)) : start + dice.randint(1, 100)]
+        start = dice.randrange(len(text) - 100)
+        words = text[start : start + dice.randint(1, 100)]
         chatting = dice.random() < 0.5
         turns = [{"role": "user", "content": words}]
         path = "/v1/chat/completions" if chatting else "/v1/completions"
@@ -168,7 +180,8 @@ def _load(case: str, client: Client, backend: str, text: str, requests: int) -> 
     compiled = client.metrics()["nnjax_compiles_total"] - before
     reason = "an answer was wrong, or something compiled" if outcomes["wrong"] or compiled else ""
     note = ", ".join(f"{n:,} {outcome}" for outcome, n in outcomes.most_common())
-    subject, note = f"{_LOAD_CLIENTS} clients", f"{note}; {compiled:.0f} compilations"
+    note += f"; {compiled:.0f} compilations"
+    subject = f"{_LOAD_CLIENTS} clients"
     status = "failed" if reason else "ok"
     yield Row(case, subject, backend, status, requests, "requests", reason=reason, note=note)
     yield _percentiles(case, "whole answer", backend, answered)
@@ -182,4 +195,4 @@ def _percentiles(case: str, subject: str, backend: str, seconds: Sequence[float]
     if not seconds:
         return skip(case, subject, backend, "no text came")
     note = f"p99 is {1000 * np.percentile(seconds, 99):,.1f} ms"
-    return Row(case, subject, backend, note=note, **Timing.of([*map(float, seconds)]).fields("ms"))
+    return replace(timed_row(case, subject, backend, [*map(float, seconds)], "ms"), note=note)

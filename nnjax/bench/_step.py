@@ -13,8 +13,16 @@ import numpy as np
 
 from nnjax import runtime, telemetry
 from nnjax.bench import _errors
-from nnjax.bench._harness import QUICK, Contestant, Pace, Timing, contest, race
-from nnjax.bench._peers import TORCH_DEVICES, attempt
+from nnjax.bench._harness import (
+    QUICK,
+    TORCH_DEVICES,
+    Contestant,
+    Pace,
+    Timing,
+    attempt,
+    contest,
+    race,
+)
 from nnjax.bench.row_format import Row, skip
 from nnjax.data import CharTokenizer, random_windows
 from nnjax.errors import TelemetryError

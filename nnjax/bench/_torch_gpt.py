@@ -44,7 +44,9 @@ class Setup:
 class Block(nn.Module):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
-        width, bias, self.heads = setup.width, setup.style == "gpt2", setup.heads
+        width = setup.width
+        bias = setup.style == "gpt2"
+        self.heads = setup.heads
         self.attention_norm = nn.LayerNorm(width, bias=bias)
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
         self.out = nn.Linear(width, width, bias=bias)
@@ -116,7 +118,8 @@ def train(text: str, device: str, mode: str, steps: int) -> float:
     torch.manual_seed(0)
     tokenizer = CharTokenizer.train(text)
     ids, held_out = np.split(tokenizer.encode_array(text), [int(0.9 * len(text))])
-    model = GPT(tokenizer.vocab_size, setup := Setup()).to(device)
+    setup = Setup()
+    model = GPT(tokenizer.vocab_size, setup).to(device)
     step = make_step(model, device, mode)
     windows = random_windows(ids, batch=setup.batch, context=setup.context)
     for number in range(steps):

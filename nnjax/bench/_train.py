@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from nnjax.bench import _bpe, _gpt2, _lora, _scale, _step
-from nnjax.bench._harness import Timing
-from nnjax.bench._peers import TORCH_DEVICES, attempt
+from nnjax.bench._harness import TORCH_DEVICES, attempt, timed_row
 from nnjax.bench._processes import Process, run_module
 from nnjax.bench.plan import BenchPlan
 from nnjax.bench.row_format import Row, skip
@@ -34,7 +33,8 @@ def run(plan: BenchPlan, backend: Backend, cases: Sequence[str]) -> Iterator[lis
         say(
             "Timing the step." if plan.quick else "Timing the step. torch.compile can take minutes."
         )
-        yield (rows := _step.run(text, backend, plan.quick))
+        rows = _step.run(text, backend, plan.quick)
+        yield rows
         peer_mode = _best_for_a_whole_run(rows) or peer_mode
     if "telemetry" in cases:
         say("Timing what telemetry adds to a step.")
@@ -77,8 +77,7 @@ def _loss_case(path: Path, backend: Backend, peer_mode: str) -> list[Row]:
     """`quick` is short and so at the mercy of noise: it runs before, between and after."""
 
     def row(subject: str, runs: list[Process]) -> Row:
-        timing = Timing.of([each.seconds for each in runs])
-        return Row("loss", subject, backend.name, **timing.fields("s"))
+        return timed_row("loss", subject, backend.name, [each.seconds for each in runs], "s")
 
     def ours(subject: str, runs: list[Process]) -> Row:
         found = row(f"nnjax {subject}", runs)
@@ -105,7 +104,9 @@ def _loss_case(path: Path, backend: Backend, peer_mode: str) -> list[Row]:
         peer = skip("loss", f"torch {peer_mode}", backend.name, theirs, peer=True)
     else:
         peer = row(f"torch {peer_mode}", [theirs])
-        peer.peer, peer.val_loss, peer.note = True, float(theirs.output), "nanogpt-cpu's recipe"
+        peer.peer = True
+        peer.val_loss = float(theirs.output)
+        peer.note = "nanogpt-cpu's recipe"
     rows = [ours("quick", short), ours("nanogpt-cpu", [recipe]), peer]
     rows[0].note = "the median of five seeds; another recipe than the peer's"
     return rows
@@ -120,7 +121,8 @@ def _enlarged(text: str, path: Path) -> Path:
 
 def _restart_case(path: Path, backend: Backend) -> list[Row]:
     """Whole commands of one step, with an empty cache of tokens and then with the first one's."""
-    flags, rows = ("--tokenizer", "bpe", "--val-fraction", 1e-4, "--steps", 1), []
+    flags = ("--tokenizer", "bpe", "--val-fraction", 1e-4, "--steps", 1)
+    rows = []
     with tempfile.TemporaryDirectory() as tokens:
         for name in ("first start", "second start"):
             done = _scale.train(path, backend.name, *flags, cache={token_cache.VARIABLE: tokens})

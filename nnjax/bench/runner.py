@@ -17,6 +17,7 @@ import nnjax
 from nnjax._backends import BACKENDS
 from nnjax._checks import check_choice
 from nnjax._cores import processor_name
+from nnjax.bench import _models
 from nnjax.bench.plan import DEFAULT_MODELS, RANDOM_1B, BenchPlan
 from nnjax.bench.row_format import PACKAGES, Row, skip
 from nnjax.errors import BackendError, InputError, NnjaxError
@@ -118,13 +119,13 @@ def _for_suite(plan: BenchPlan, suite: str, stack: ExitStack) -> tuple[BenchPlan
         return plan, ""
     if plan.model == RANDOM_1B:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        _suite("bandwidth").make_up(folder)
+        _models.export_random_1b(folder)
         return replace(plan, model=str(folder)), plan.model
     if plan.model or not plan.quick:
         model = plan.model or DEFAULT_MODELS[suite]
         return replace(plan, model=model), model
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
-    _suite("generate").make_up(folder)
+    _models.save_small_llama(folder)
     return replace(plan, model=str(folder)), _MADE_UP
 
 

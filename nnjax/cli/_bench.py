@@ -137,7 +137,7 @@ def _start(plan: BenchPlan, backend: str) -> Iterator["Row"]:
     if plan.save:
         kernel_timings.save([])  # to see that the file can take the results
     if len(cases) > 1 and not (plan.quick or plan.cases):
-        note("All the suites take about 40 minutes on two cores. --quick takes under one.")
+        note("All the suites take about an hour on two cores. --quick takes under one.")
     return runner.run(plan, backend)
 
 

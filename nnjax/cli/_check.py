@@ -63,7 +63,10 @@ def check(
         raise InputError(f"{target} is no file. Name a Python file, or a module after -m.")
     if target.lower().endswith(".ipynb"):
         raise InputError("In a notebook, use %load_ext nnjax.telemetry and then %%nnjax_check.")
-    run = _CheckedProgram(nans, [*(own or ()), *[target.partition(".")[0]] * module], page, json)
+    packages = list(own or ())
+    if module:
+        packages.append(target.partition(".")[0])
+    run = _CheckedProgram(nans, packages, page, json)
     with once_jax_is_imported(run.start):
         try:
             with _time_limit(seconds, run):
@@ -124,7 +127,7 @@ class _CheckedProgram:
         if self._page:
             _write(self._page, diagnosis.to_html())
             note(f"The page is in {self._page}")
-        return self.status or FINDINGS_STATUS * bool(diagnosis.findings)
+        return self.status or (FINDINGS_STATUS if diagnosis.findings else 0)
 
     def _verified(self) -> "Diagnosis":
         """The self-test starts a backend, so it waits until the program has chosen its own."""

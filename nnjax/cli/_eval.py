@@ -95,7 +95,7 @@ def evaluate(
     flags = SessionFlags(weights, tiles, imports, cache, None, placement)
     where = flags.start_backend(backend)
     results = []
-    options = {
+    options: dict[str, Any] = {
         "chat": chat,
         "max_tokens": max_tokens,
         "stop": stop,
@@ -103,15 +103,21 @@ def evaluate(
         "context": context,
     }
     with ProgressDisplay() as display:
-        reading: dict[str, Any] = {"limit": limit, "encoding": encoding, "as_text": as_text}
-        task = evaluation.read_task(files, judge_named(metric), notify=display.say, **reading)
+        task = evaluation.read_task(
+            files,
+            judge_named(metric),
+            limit=limit,
+            encoding=encoding,
+            as_text=as_text,
+            notify=display.say,
+        )
         for model in models[1:]:
             formats.inspect(model)  # a mistyped name is refused now, and not after the first model
         for model in models:
             display.stage(f"loading {model}")
             session = flags.open(TextSession, model, where)
             progress = display.counter(f"scoring {model}")
-            results.append(evaluation.score(session, task, progress=progress, **options))  # type: ignore[arg-type]
+            results.append(evaluation.score(session, task, progress=progress, **options))
             del session
             _write(out, models, results)
 

@@ -38,7 +38,9 @@ def export(
         raise InputError("An adapter is written in float32. Drop --dtype.")
     start_backend("cpu", host_devices=1)
     loaded = formats.load(source, parts=imported_parts(imports))
-    model, params, known = loaded.model, loaded.params, loaded.metadata
+    model = loaded.model
+    params = loaded.params
+    known = loaded.metadata
     options: dict[str, Any] = {"tokenizer": loaded.tokenizer, "family": known.get("family")}
     if adapter:
         base = known.get("source") or known.get("training", {}).get("source")

@@ -81,7 +81,8 @@ def generate(
         "seed": seed,
     }
     options |= sampling_flags(temperature, top_k, top_p, min_p, repetition_penalty)
-    options |= (constraint := constraint_flags(schema, regex, choice, grammar))
+    constraint = constraint_flags(schema, regex, choice, grammar)
+    options |= constraint
     flags = SessionFlags(weights, tiles, imports, cache, draft, placement)
     where = flags.start_backend(backend)
     session = flags.open(TextSession, model, where)

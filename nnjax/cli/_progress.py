@@ -44,7 +44,9 @@ class ProgressDisplay(Watcher):
         for task in self._bar.task_ids:
             self._bar.remove_task(task)
         self._task = self._bar.add_task(name, total=total, completed=done, status="")
-        self._name, self._total, self._first = name, total or 0, done
+        self._name = name
+        self._total = total or 0
+        self._first = done
         self._started = time.monotonic()
         self._next_line = self._started + (0 if name == "training" else _LOG_SECONDS)
 

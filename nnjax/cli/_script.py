@@ -31,7 +31,8 @@ def run_program(target: str, is_module: bool, arguments: Sequence[str]) -> None:
         return
     path = os.path.abspath(target)
     main = types.ModuleType("__main__")
-    sys.path[0], main.__file__ = os.path.dirname(os.path.realpath(path)), path
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
+    main.__file__ = path
     sys.modules["__main__"] = main  # where pickle looks for its classes
     with open(path, "rb") as file:
         code = compile(file.read(), path, "exec")
@@ -105,5 +106,6 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
     def finished(self) -> None:
         if self._call and "jax" in sys.modules and not self._importing:
-            call, self._call = self._call, None
+            call = self._call
+            self._call = None
             call()

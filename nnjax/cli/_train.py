@@ -24,6 +24,22 @@ if TYPE_CHECKING:
     from nnjax.runtime import Backend
 
 
+# The flags that are fields of a `TrainingJob`, and those that are arguments of `run_job`.
+_JOB_FLAGS = (
+    "encoding",
+    "as_text",
+    "precision",
+    "placement",
+    "remat",
+    "loss_chunk",
+    "keep_base",
+    "implementation",
+    "chat",
+    "token_cache",
+)
+_RUN_FLAGS = ("overwrite", "stop_at", "save_every", "tensorboard", "profile")
+
+
 def _name(help: str) -> Any:
     return Option(metavar="NAME", help=help)
 
@@ -216,19 +232,7 @@ def train(
     if job.recipe.objective == "grpo" and not reward:
         again = " again, since a checkpoint never causes an import" if resume else ""
         raise InputError(f"GRPO needs a reward. Name it with --reward{again}.")
-    settings = (
-        "encoding",
-        "as_text",
-        "precision",
-        "placement",
-        "remat",
-        "loss_chunk",
-        "keep_base",
-        "implementation",
-        "chat",
-        "token_cache",
-    )
-    job = replace(job, **{name: given[name] for name in settings if given[name] is not None})
+    job = replace(job, **{name: given[name] for name in _JOB_FLAGS if given[name] is not None})
     job = from_flags.with_texts(job, list(map(path_or_url, texts or ())), mix)
     job = from_flags.with_teacher(job, teacher)
 
@@ -247,25 +251,17 @@ def train(
         where = nnjax.planning.absent_gpus(gpu, job.devices or 1)
         return _forecast(with_code(job), where, json)
 
-    # The split decides the rounding, so a resumed run keeps it wherever the devices exist.
-    each, spare = divmod(devices or job.devices or 0, processes or 1)
-    if devices and (spare or each > MAX_DEVICES):
-        raise InputError(
-            f"--devices must give each process the same number, at most {MAX_DEVICES}."
-        )
-    groups, rest = divmod(job.devices or job.mesh.model, job.mesh.model)
-    keeps = not (spare or rest) and each <= MAX_DEVICES and job.recipe.batch % groups == 0
-    options = ("overwrite", "stop_at", "save_every", "tensorboard", "profile")
+    host_devices, may_keep_split = _host_devices(job, devices, processes or 1)
     with joined(coordinator, processes, process):
-        split = min(job.mesh.model, MAX_DEVICES) if job.mesh.model > 1 else None
-        where = start_backend(backend, host_devices=(each if devices or keeps else None) or split)
-        kept = job.devices if keeps and (job.devices or 0) <= len(where.devices) else None
+        where = start_backend(backend, host_devices=host_devices)
+        # The split decides the rounding, so a resumed run keeps it wherever the devices exist.
+        kept = job.devices if may_keep_split and (job.devices or 0) <= len(where.devices) else None
         job = with_code(replace(job, devices=devices or kept))
         if plan:
             return _forecast(job, where, json)
-        first = not where.share[0]
+        first = where.process_index == 0
         with ProgressDisplay() if first else nullcontext(Watcher()) as display:
-            report = run_job(job, where, display, **{name: given[name] for name in options})
+            report = run_job(job, where, display, **{name: given[name] for name in _RUN_FLAGS})
 
     seconds = time.perf_counter() - started
     files = {"checkpoint": "", "plot": PLOT, "metrics": METRICS}
@@ -282,6 +278,22 @@ def train(
     if report.signal is not None:
         raise Exit(128 + report.signal)
     return None
+
+
+def _host_devices(job: "TrainingJob", asked: int | None, processes: int) -> tuple[int | None, bool]:
+    """The CPU devices that each process needs, and whether a saved run's split suits them."""
+    each, spare = divmod(asked or job.devices or 0, processes)
+    divides = not spare and each <= MAX_DEVICES
+    if asked and not divides:
+        raise InputError(
+            f"--devices must give each process the same number, at most {MAX_DEVICES}."
+        )
+    model_axis = job.mesh.model
+    groups, rest = divmod(job.devices or model_axis, model_axis)
+    suits = divides and not rest and job.recipe.batch % groups == 0
+    if each and (asked or suits):
+        return each, suits
+    return (min(model_axis, MAX_DEVICES) if model_axis > 1 else None), suits
 
 
 def _objective(named: str | None, reward: str | None, teacher: str | None) -> str | None:

@@ -34,8 +34,8 @@ def summarize(
             f"a peak of {report.peak_flops / 1e12:,.2f} TFLOP/s"
         )
     if report.val_loss is not None and report.objective == "grpo":
-        start = "" if report.first_val_loss is None else f", from {0 - report.first_val_loss:.4f}"
-        show(f"reward      {0 - report.val_loss:.4f} for greedy answers to held-out prompts{start}")
+        start = "" if report.first_val_loss is None else f", from {-report.first_val_loss:z.4f}"
+        show(f"reward      {-report.val_loss:z.4f} for greedy answers to held-out prompts{start}")
     elif report.val_loss is not None:
         bits, first = report.val_bits_per_character, report.first_val_loss
         show(

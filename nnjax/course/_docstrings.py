@@ -53,7 +53,9 @@ def docstrings(seed: int = 0, *, with_topic: bool = False) -> tuple[Columns, Col
         )
     names, texts, topics = np.array(list(rows.values()), object).T
     columns = {"name": names, "text": texts}
-    return hold_out(columns | ({"topic": topics.astype(np.int32)} if with_topic else {}), seed, 0.2)
+    if with_topic:
+        columns["topic"] = topics.astype(np.int32)
+    return hold_out(columns, seed, 0.2)
 
 
 def call_graph() -> tuple[Columns, NDArray[np.int32]]:
@@ -78,7 +80,8 @@ def call_graph() -> tuple[Columns, NDArray[np.int32]]:
         for name in _mentions(each.node) & numbers.keys() - {each.name}
     }
     kept, edges = np.unique(sorted(pairs), return_inverse=True)
-    names, texts, topics = np.array([(*found[n][0][:2], found[n][1]) for n in kept], object).T
+    rows = [(each.name, each.text, topic) for each, topic in found]
+    names, texts, topics = np.array(rows, object)[kept].T
     nodes = {"name": names, "text": texts, "topic": topics.astype(np.int32)}
     return nodes, edges.reshape(-1, 2).astype(np.int32)
 

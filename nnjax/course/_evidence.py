@@ -22,10 +22,10 @@ def claim(holds: Any, statement: str) -> None:
     elif holds:
         print(f"Holds: {statement}")
     else:
-        changed = " That is to be expected: it was made for the default settings."
-        raise ClaimError(
-            f"This claim does not hold: {statement}{changed * (not context().defaults)}"
-        )
+        message = f"This claim does not hold: {statement}"
+        if not context().defaults:
+            message += " That is to be expected: it was made for the default settings."
+        raise ClaimError(message)
 
 
 def table(title: str, values: Mapping[str, float], spec: str = ".3f") -> None:

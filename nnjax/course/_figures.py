@@ -67,7 +67,8 @@ def _small_png(frame: Any) -> bytes:
     """With a palette it takes a third of the room, and the notebooks hold every figure."""
     from PIL import Image
 
-    frame.savefig(full := io.BytesIO(), format="png")
+    full, small = io.BytesIO(), io.BytesIO()
+    frame.savefig(full, format="png")
     image = Image.open(full).convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE)
-    image.save(small := io.BytesIO(), "png", optimize=True)
+    image.save(small, "png", optimize=True)
     return small.getvalue()

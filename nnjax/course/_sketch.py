@@ -20,9 +20,14 @@ class Sketch:
         scores = np.nan_to_num(scores[::2, ::2], posinf=1e9, neginf=-1e9)
         second, best = np.moveaxis(np.sort(scores)[..., -2:], -1, 0)
         lead = (9.99 * np.tanh((best - second) / 2)).astype(int)
-        self.panel = {"kind": "boundary", "title": title, "classes": _digits(scores.argmax(-1))}
-        self.panel |= {"leads": _digits(lead), "points": _short(points["x"] / reach)}
-        self.panel |= {"labels": np.asarray(points["y"]).tolist()}
+        self.panel = {
+            "kind": "boundary",
+            "title": title,
+            "classes": _digits(scores.argmax(-1)),
+            "leads": _digits(lead),
+            "points": _short(points["x"] / reach),
+            "labels": np.asarray(points["y"]).tolist(),
+        }
 
     def images(self, rows: Mapping[str, ArrayLike], title: str) -> None:
         named = {name: _short(np.clip(np.asarray(row), 0, 1)) for name, row in rows.items()}
@@ -31,8 +36,13 @@ class Sketch:
     def matrix(
         self, values: NDArray, rows: Sequence[str], columns: Sequence[str], title: str
     ) -> None:
-        self.panel = {"kind": "matrix", "title": title, "values": _short(values)}
-        self.panel |= {"rows": [*map(str, rows)], "columns": [*map(str, columns)]}
+        self.panel = {
+            "kind": "matrix",
+            "title": title,
+            "values": _short(values),
+            "rows": list(map(str, rows)),
+            "columns": list(map(str, columns)),
+        }
 
 
 def _short(values: ArrayLike) -> list[Any]:

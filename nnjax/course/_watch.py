@@ -55,7 +55,8 @@ def watch(what: str) -> Iterator[None]:
         print(f"{what}: transfers were not measured. {unseen}")
         return
     with telemetry.record() as seen:
-        token = _open.set(scope := _Scope(what, seen.events))
+        scope = _Scope(what, seen.events)
+        token = _open.set(scope)
         try:
             yield
         finally:
@@ -83,7 +84,8 @@ def viewing() -> Iterator[None]:
 
 def so_far() -> dict[str, Any] | None:
     """The account of the open `watch`."""
-    return _account(scope.what, scope.events) if (scope := _open.get()) else None
+    scope = _open.get()
+    return _account(scope.what, scope.events) if scope else None
 
 
 def _account(what: str, events: list["Event"]) -> dict[str, Any]:

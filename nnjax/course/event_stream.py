@@ -27,7 +27,7 @@ def stream(
     """Run to the end, past claims that fail. True if none did, and nothing was raised."""
     started = time.perf_counter()
     verdicts = []
-    place = dict[str, int]()
+    place: dict[str, int] = {}
 
     def emit(kind: str, **fields: Any) -> None:
         if kind == "claim":

@@ -116,11 +116,13 @@ def copy_notebooks(folder: str | os.PathLike[str]) -> list[Path]:
     >>> [path.name for path in copy_notebooks("my-course")[:2]]
     ['README.md', '00-jax.ipynb']
     """
-    copied, folder = [], local_path(folder)
+    folder = local_path(folder)
+    copied = []
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for source in [_HOME / "notebooks/README.md", *(lesson.notebook for lesson in lessons())]:
-            if not os.path.lexists(target := Path(folder, source.name)):
+            target = folder / source.name
+            if not os.path.lexists(target):
                 partial = target.with_name(f".{target.name}.partial")
                 partial.write_bytes(source.read_bytes())
                 copied.append(partial.replace(target))

@@ -72,7 +72,7 @@ def execute(
     enter: Callable[[int], None] = lambda cell: None,
 ) -> None:
     """Cell by cell, as a notebook would. `enter` is told each one's number as it starts."""
-    scripts = [lesson.script, *[lesson.solutions] * solutions]
+    scripts = [lesson.script, lesson.solutions] if solutions else [lesson.script]
     cells = [(script, cell) for script in scripts for cell in read_cells(script)]
     token = current.set(context)
     names = {"__name__": "__main__"}

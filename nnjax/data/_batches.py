@@ -49,7 +49,9 @@ def pad(
             f"Sequence {lengths.argmax()} has {lengths.max()} ids, more than {length}. "
             "Cut it, or allow a greater length."
         )
-    mask = (np.arange(length) < lengths[:, None])[:, :: 1 if side == "right" else -1]
+    mask = np.arange(length) < lengths[:, None]
+    if side == "left":
+        mask = mask[:, ::-1]
     ids = np.full(mask.shape, value, np.int32)
     ids[mask] = np.concatenate([np.zeros(0, np.int32), *rows])
     return ids, np.ascontiguousarray(mask)
@@ -105,7 +107,7 @@ def shuffled_batches(
 
     def draw(step: int) -> NDArray[np.intp]:
         places = (divmod(at, count) for at in range(step * batch, (step + 1) * batch)[own])
-        return np.array([order(count, seed, lap)[at] for lap, at in places])
+        return np.array([order(count, seed, epoch)[at] for epoch, at in places])
 
     return draw
 

@@ -64,7 +64,7 @@ class PackedBatches:
         rows = self._rows[length]
         first = (cycle * len(rows) + number) * self._batch  # in the length's endless line of rows
         places = (divmod(at, len(rows)) for at in range(first, first + self._batch)[self._own])
-        chosen = [self._shuffled(len(rows), self._seed, length, lap)[at] for lap, at in places]
+        chosen = [self._shuffled(len(rows), self._seed, length, epoch)[at] for epoch, at in places]
         return self._fill([rows[n] for n in chosen], length)
 
     def once(self) -> Iterator[Batch]:
@@ -83,8 +83,10 @@ class PackedBatches:
                 ids = np.asarray(self._documents[number])
                 if ids.ndim != 1 or ids.dtype.kind not in "iu":
                     raise InputError(f"Document {number} must be a list of ids, got {ids!r:.60}.")
-                at = n, slice(end, end := end + len(ids))
-                tokens[at], segments[at] = ids, segment
+                at = n, slice(end, end + len(ids))
+                end += len(ids)
+                tokens[at] = ids
+                segments[at] = segment
                 mask[at] = True if self._masks is None else self._masks[number]
         return {"tokens": tokens, "segment_ids": segments, "mask": mask}
 
@@ -113,7 +115,8 @@ def _pack(sizes: NDArray[np.intp], limits: list[int]) -> dict[int, list[Row]]:
     rows: dict[int, list[Row]] = {}
 
     def mix(room: int) -> tuple[Counter[int], int]:
-        taken, at = Counter[int](), len(left)
+        taken: Counter[int] = Counter()
+        at = len(left)
         while (at := bisect_right(left, room, hi=at) - 1) >= 0:
             size = left[at]
             taken[size] = min(room // size, len(waiting[size]))

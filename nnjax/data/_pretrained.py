@@ -49,9 +49,8 @@ class PretrainedTokenizer:
         tokenizer = self._tokenizer
         encoding = tokenizer.encode(text, add_special_tokens=False)
         if max_tokens is not None:
-            encoding.truncate(
-                max_tokens - (0 if bare else tokenizer.num_special_tokens_to_add(False))
-            )
+            added = 0 if bare else tokenizer.num_special_tokens_to_add(False)
+            encoding.truncate(max_tokens - added)
         return list((encoding if bare else tokenizer.post_process(encoding)).ids)
 
     def encode_pair(
@@ -125,11 +124,9 @@ class PretrainedTokenizer:
     def _start_ids(self) -> list[int]:
         """The tokens that `encode` puts before a text."""
         encoding = self._tokenizer.encode("a")
-        return (
-            list(encoding.ids[: encoding.sequence_ids.index(0)])
-            if 0 in encoding.sequence_ids
-            else []
-        )
+        if 0 not in encoding.sequence_ids:
+            return []
+        return list(encoding.ids[: encoding.sequence_ids.index(0)])
 
     @cached_property
     def _added(self) -> dict[int, Any]:

@@ -75,7 +75,8 @@ class _Worker:
         return str(self._process.stdout.readline())
 
     def _stop(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process is not None:
             with suppress(OSError), process:
                 process.kill()

@@ -50,7 +50,8 @@ class CharTokenizer:
     def encode_array(self, text: str) -> NDArray[np.integer]:
         ids = self._ids.take(code_points(text), mode="clip")
         if ids.min(initial=0) < 0:
-            utf8(unknown := text[int(ids.argmin())])  # a stray byte has another cause
+            unknown = text[int(ids.argmin())]
+            utf8(unknown)  # a stray byte has another cause
             raise InputError(
                 f"The character {unknown!r} (U+{ord(unknown):04X}) was not in the training text, "
                 "so it has no token. Leave it out, or train with the bytes or bpe tokenizer."

@@ -155,7 +155,8 @@ class _Learner:
         second = self.after[at]
         for old, count, _ in self._pairs(_union(self.before[at], at, second)):
             self.counts[old] -= count
-        self.symbols[at], self.symbols[second] = token, _GAP
+        self.symbols[at] = token
+        self.symbols[second] = _GAP
         self.after[at] = self.after[second]
         self.before[self.after[at]] = at
         self._add(_union(self.before[at], at))

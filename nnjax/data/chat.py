@@ -187,6 +187,6 @@ def _with_arguments_as_text(turn: Message) -> Message:
         text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": text}}
 
-    return (
-        turn | {"tool_calls": [*map(spelled, turn["tool_calls"])]} if "tool_calls" in turn else turn
-    )
+    if "tool_calls" not in turn:
+        return turn
+    return turn | {"tool_calls": list(map(spelled, turn["tool_calls"]))}

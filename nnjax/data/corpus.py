@@ -105,7 +105,7 @@ def as_lines(texts: Iterable[Iterable[str]]) -> Iterator[str]:
             yield last
 
 
-def token_bytes(tokenizer: Tokenizer, text: str | list[int]) -> bytes:
+def stored_tokens(tokenizer: Tokenizer, text: str | list[int]) -> bytes:
     """A text, or its ids, as a `TokenFile` holds it."""
     # The built-in tokenizers can skip the list of Python integers.
     encode = getattr(tokenizer, "encode_array", tokenizer.encode)
@@ -128,12 +128,12 @@ class TokenFile:
         self, chunks: Iterable[str], tokenizer: Tokenizer, scratch: StrPath | None = None
     ) -> None:
         file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
-        file.writelines(token_bytes(tokenizer, chunk) for chunk in chunks)
+        file.writelines(stored_tokens(tokenizer, chunk) for chunk in chunks)
         self._hold(file, tokenizer)
 
     @classmethod
     def _at(cls, path: Path, tokenizer: Tokenizer) -> Self:
-        """A lasting file of `token_bytes`."""
+        """A lasting file of `stored_tokens`."""
         tokens = cls.__new__(cls)
         tokens._hold(path.open("rb"), tokenizer)
         return tokens

@@ -101,23 +101,26 @@ class PackedExamples:
         self._file, self._context = file, context
         self._options: dict[str, Any] = {"batch": batch, "seed": seed, "share": share}
         self._packed = lru_cache(1)(self._pack)
-        self._blocks, steps, self.tokens, rows = [], [], 0, 0
+        self._blocks = []
+        steps = []
+        self.tokens = 0
+        rows = 0
         for block in blocks:
             if (sizes := np.diff(self._spans(block))[:, 0]).size:
                 count = count_rows(sizes, context + 1)
                 self._blocks.append(block)
                 steps.append(math.ceil(count / batch))
-                self.tokens = self.tokens + int(sizes.sum())
-                rows = rows + count
+                self.tokens += int(sizes.sum())
+                rows += count
         self._first_steps = [0, *accumulate(steps)]
         self.steps = self._first_steps[-1]  # of a pass
         self.padding = 1 - self.tokens / max(rows * (context + 1), 1)
 
     def __call__(self, step: int) -> Batch:
-        lap, step = divmod(step, self.steps)
+        epoch, step = divmod(step, self.steps)
         number = bisect_right(self._first_steps, step) - 1
         first, end = self._first_steps[number : number + 2]
-        return self._packed(self._blocks[number])(lap * (end - first) + step - first)
+        return self._packed(self._blocks[number])(epoch * (end - first) + step - first)
 
     def once(self) -> Iterator[Batch]:
         for block in self._blocks:
@@ -132,7 +135,8 @@ class PackedExamples:
         """[pieces, 2]: the start and the stop of each piece that has a token to predict."""
         index = self._file.index(block)
         context = self._context
-        rows = np.maximum(-(-(index["stop"] - index["start"] - 1) // context), 0)
+        labels = index["stop"] - index["start"] - 1
+        rows = np.maximum((labels + context - 1) // context, 0)
         counts = np.where(
             index["first_learned"] == DOCUMENT, rows, index["first_learned"] <= context
         )

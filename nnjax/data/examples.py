@@ -60,7 +60,8 @@ def conversation_examples(tokenizer: Tokenizer, conversation: Conversation) -> I
     if not answers:
         return
     _require_whole_prompt(writer, turns[: answers[-1]], conversation.variables)
-    ids, mask = list[int](), list[bool]()
+    ids: list[int] = []
+    mask: list[bool] = []
     for n in answers:
         prompt = writer.prompt(turns[:n])
         answer = _answer_text(writer, turns[:n], prompt, turns[n])

@@ -140,7 +140,8 @@ def _translated(number: int, turn: Any) -> Any:
         return message
     role = str(message["role"]).strip().lower()
     if role in _CALL_ROLES:
-        role, message["tool_calls"] = "assistant", message.pop("content", None)
+        role = "assistant"
+        message["tool_calls"] = message.pop("content", None)
     if role not in _ROLES:
         raise InputError(
             f"Message {number} has the role {message['role']!r:.40}. "

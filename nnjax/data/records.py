@@ -98,7 +98,10 @@ class _JsonStream:
         self._path = path
         self._pieces = pieces
         self._decode = json.JSONDecoder().raw_decode
-        self._text, self._at, self._line, self._more = "", 0, 1, True
+        self._text = ""
+        self._at = 0
+        self._line = 1
+        self._more = True
 
     def peek(self) -> str:
         """The next character that is not blank, or nothing at the end."""
@@ -119,10 +122,8 @@ class _JsonStream:
 
     def value(self) -> tuple[int, Any]:
         self.peek()
-        line, too_long = (
-            self._line,
-            f"The record has over {MOST_CHARACTERS:,} characters. Split it.",
-        )
+        line = self._line
+        too_long = f"The record has over {MOST_CHARACTERS:,} characters. Split it."
         try:
             value, end = self._decode(self._text, self._at)
         except json.JSONDecodeError as error:
@@ -153,7 +154,8 @@ class _JsonStream:
         parts, size = [self._text[self._at :]], 0
         for piece in self._pieces:
             parts.append(piece)
-            if (size := size + len(piece)) > MOST_CHARACTERS:
+            size += len(piece)
+            if size > MOST_CHARACTERS:
                 break
         else:
             self._more = False
@@ -235,4 +237,4 @@ def _unknown_table(path: Path, lines: list[str]) -> Values:
         f"{path} is a table that starts with {start!r:.80}, and no row names columns to use. "
         f"{LAYOUTS} Name the columns so. {AS_TEXT}"
     )
-    yield
+    yield  # which makes it a generator, so that it raises only if its records are asked for

@@ -105,7 +105,8 @@ def score_sequences(
         for at in range(0, len(windows), rows):
             batch = windows[at : at + rows]
             _score_batch(model, params, batch, (rows, size + 1), backend, counts)
-            progress(done := done + len(batch), total)
+            done += len(batch)
+            progress(done, total)
     return results
 
 
@@ -156,7 +157,8 @@ def _score_batch(
 ) -> None:
     tokens, lengths = np.zeros(shape, np.int32), np.zeros(shape[0], np.int32)
     for row, window in enumerate(windows):
-        tokens[row, : len(window.ids)], lengths[row] = window.ids, len(window.ids)
+        tokens[row, : len(window.ids)] = window.ids
+        lengths[row] = len(window.ids)
     few = max(window.scored for window in windows) <= _FEW_LABELS
     labels = min(_FEW_LABELS, shape[1] - 1) if few else shape[1] - 1
     with round_trip(params, backend, counts) as (boundary, params):

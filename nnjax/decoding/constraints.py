@@ -123,11 +123,9 @@ class Grammar:
             self.matcher = matcher(vocabulary.tokens, matcher.grammar_from_lark(lark), log_level=0)
         except UnicodeEncodeError:
             raise _refusal(name, "it is not valid Unicode") from None
-        if problems := [
-            *filter(None, [self.matcher.get_error()]),
-            *self.matcher.get_grammar_warnings(),
-        ]:
-            raise _refusal(name, problems[0])
+        for problem in (self.matcher.get_error(), *self.matcher.get_grammar_warnings()):
+            if problem:
+                raise _refusal(name, problem)
 
     def text(self, stops: Sequence[str] = ()) -> TextStream:
         """For an answer under this grammar."""
@@ -154,7 +152,7 @@ class Guide:
         self._matcher = grammar.matcher.deep_copy()
         self._ends = [token for token in end_ids if token < grammar.vocabulary.size]
         self._offset = grammar.vocabulary.first_offset
-        self._ids = list[int]()
+        self._ids: list[int] = []
         self.pauses, self.steady = grammar.vocabulary.pauses, 0
         self.allowed: np.ndarray
         self._look_ahead()

@@ -1,5 +1,6 @@
 """The host's handle on the device's rows: it compiles the programs, starts them, and reads back."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -102,7 +103,7 @@ class Engine:
         alike = smaller and places_of(smaller.state.cache) == places_of(self.state.cache)
         self.took_over = bool(alike)
         if smaller and alike:
-            donated = (0,) * resident.backend.donates
+            donated = (0,) if resident.backend.donates else ()
             take_over = jax.jit(programs.take_over, donate_argnums=donated)
             self.state = take_over(self.state, smaller.state.cache)
         self._report: Drawn = self._no_report
@@ -159,7 +160,8 @@ class Engine:
     def read(self, scores: Scores | None = None, fields: int = 3) -> Scores:
         """The first `fields` of a prefill's scores, or else of the run, which this ends."""
         if scores is None:
-            scores, self._report = self._report.drawn, self._no_report
+            scores = self._report.drawn
+            self._report = self._no_report
         with self.resident.boundary() as boundary:
             fetched = boundary.fetch(scores[:fields])
         return Scores(*fetched.value, *[None] * (len(scores) - fields))
@@ -218,7 +220,7 @@ class Engine:
 
     def _kept(self, name: Any, make: Callable[[], np.ndarray]) -> jax.Array:
         """A small array that is uploaded when it is first needed, and not for every step."""
-        array = self._constants.pop(name, None)
+        array = self._constants.pop(name, None)  # and put back last, as the most recently used
         self._constants[name] = self._upload(make()) if array is None else array
         if len(self._constants) > _KEPT_CONSTANTS:
             del self._constants[next(iter(self._constants))]
@@ -230,7 +232,7 @@ class Engine:
 
 def to_bits(allowed: np.ndarray, vocab: int) -> np.ndarray:
     """A mask for `decode`, from a truth value for each of the first ids of a model's `vocab`."""
-    padded = np.zeros((*allowed.shape[:-1], -(-vocab // 32) * 32), bool)
+    padded = np.zeros((*allowed.shape[:-1], 32 * math.ceil(vocab / 32)), bool)
     padded[..., : allowed.shape[-1]] = allowed
     return np.packbits(padded, axis=-1, bitorder="little").view("<u4")
 

@@ -67,7 +67,8 @@ class Generator:
 
     def _borrow(self, jobs: Sequence[Job]) -> Scheduler:
         with self._lock:
-            scheduler, self._kept = self._kept, None
+            scheduler = self._kept
+            self._kept = None
         capacity = self._capacity(jobs)
         context = self.resident.model.context
         if scheduler and scheduler.sizes.rows == len(jobs):

@@ -49,7 +49,9 @@ class Job:
     """
 
     def __init__(self, request: Request, text: TextStream | None = None) -> None:
-        self.request, self.text, self.row = request, text, -1
+        self.request = request
+        self.text = text
+        self.row = -1
         self.window = list(request.prompt)
         self.cached = 0
         self.drawn = 0

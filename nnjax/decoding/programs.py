@@ -222,11 +222,8 @@ def decode(
             report.drawn,
             new,
         )
-        return (
-            _append(rows, token, going, expiries(state.cache)),
-            Drawn(drawn, report.steps + 1),
-            token,
-        )
+        rows = _append(rows, token, going, expiries(state.cache))
+        return rows, Drawn(drawn, report.steps + 1), token
 
     def can_step(carry: Any) -> jax.Array:
         rows, _, report = carry
@@ -238,7 +235,8 @@ def decode(
         logits, cache = forward(rows, cache, rows.tokens[:, :0])
         rows, report, token = draw(rows, report, logits, 0, active(rows))
         word = jnp.take_along_axis(pauses, token[:, None] // 32, axis=1, mode="clip")[:, 0]
-        pausing = jnp.any(active(rows) & (word >> (token % 32).astype(jnp.uint32) & 1 == 1))
+        bit = (word >> (token % 32).astype(jnp.uint32)) & 1
+        pausing = jnp.any(active(rows) & (bit == 1))
         return rows, cache, report._replace(steps=jnp.where(pausing, steps, report.steps))
 
     def check(rows: Rows, cache: Any, report: Drawn, guesses: jax.Array) -> Any:

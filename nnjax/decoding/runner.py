@@ -133,9 +133,8 @@ class _NoCache(Runner):
         window = read_layer(cache.stacks[0], 0, cache).at[rows, slots].set(tokens, mode="drop")
         features = self._call(features_of, self.model, params, window)
         logits = logits_of(self.model, params, features[rows, positions])
-        return logits, _after(
-            cache, write_layer(cache.stacks[0], 0, cache, window, mask), tokens, mask
-        )
+        stack = write_layer(cache.stacks[0], 0, cache, window, mask)
+        return logits, _after(cache, stack, tokens, mask)
 
 
 def runner_for(model: Any) -> Runner:

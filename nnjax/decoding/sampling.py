@@ -96,9 +96,8 @@ def sample(
     logits = logits.astype(jnp.float32)
     if seen is not None:
         logits = penalise(logits, seen, sampling.repetition_penalty)
-    return choose(
-        logits, jax.random.uniform(key, (*logits.shape[:-1], 1)), sampling, implementation
-    )
+    uniform = jax.random.uniform(key, (*logits.shape[:-1], 1))
+    return choose(logits, uniform, sampling, implementation)
 
 
 def penalise(logits: jax.Array, seen: jax.Array, penalty: Any) -> jax.Array:
@@ -114,7 +113,9 @@ def choose(
     A field of `sampling` is one number, or [..., 1] with one for each row. There are up to four
     ways to pick, and only those that some row needs are run.
     """
-    vocab, top_k, top_p = logits.shape[-1], sampling.top_k, sampling.top_p
+    vocab = logits.shape[-1]
+    top_k = sampling.top_k
+    top_p = sampling.top_p
 
     def weigh(logits: jax.Array) -> jax.Array:
         return jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / sampling.temperature)
@@ -146,9 +147,12 @@ def choose(
         kept = _best_until(logits, weights, top_p * weights.sum(axis=-1, keepdims=True))
         return draw(weights, kept)
 
-    ways: list[Any] = [best, unranked, partial(ranked, vocab, "plain")]
+    # The third way serves any rules, and the last a small top_k. A small vocabulary is just sorted.
+    ways: list[Any]
     if vocab > 4 * _FEW:
-        ways[2:] = cut, partial(ranked, _FEW, implementation)
+        ways = [best, unranked, cut, partial(ranked, _FEW, implementation)]
+    else:
+        ways = [best, unranked, partial(ranked, vocab, "plain")]
     greedy = sampling.temperature < 1e-30  # smaller ones vanish in float32
     few = (top_k > 0) & (top_k <= _FEW)
     way = jnp.select([greedy, (top_k == 0) & (top_p == 1), few], [0, 1, len(ways) - 1], 2)

@@ -107,14 +107,16 @@ class Scheduler:
 
     def compile(self, behind: Collection[int]) -> None:
         """The programs for rows that are this far behind."""
-        prefills = {(self._lone, size, False) for each in behind for size in self._chunks(each)}
+        prefills = {
+            (self._prefill_batch, size, False) for each in behind for size in self._chunks(each)
+        }
         self.engine.compile(sorted(prefills), self._decodes)
 
     def rehearse(self) -> None:
         """Compile every program, and run it on blank rows, since a first run is slow too."""
         engine, chunks = self.engine, self.policy.chunks
-        prefills = [(self._lone, size, False) for size in chunks]
-        prefills += [(self._lone, chunks[-1], True)] if self.sizes.alternatives else []
+        prefills = [(self._prefill_batch, size, False) for size in chunks]
+        prefills += [(self._prefill_batch, chunks[-1], True)] if self.sizes.alternatives else []
         engine.compile(prefills, self._decodes)
         engine.admit([0], blank_rows(1, self.sizes))
         for shape in prefills:
@@ -136,7 +138,7 @@ class Scheduler:
             return news + (self._decode(jobs, run) if jobs else [])
 
     @property
-    def _lone(self) -> int:
+    def _prefill_batch(self) -> int:
         """The batch of a prefill, and of a step that checks guesses."""
         return 1 if self.policy.chunked else self.sizes.rows
 
@@ -145,7 +147,7 @@ class Scheduler:
         """The batch of each kind of decode step, and whether it takes guesses."""
         guided = self.policy.chunked or any(job.guide for job in self.jobs.values())
         checks = self.speculator or (guided and self.engine.resident.model.rewinds)
-        checking = [(self._lone, True)] if checks else []
+        checking = [(self._prefill_batch, True)] if checks else []
         return [(batch, False) for batch in self.policy.batches] + checking
 
     def _chunks(self, behind: int) -> list[int]:
@@ -198,13 +200,14 @@ class Scheduler:
         if any(job.guide for job in jobs):
             guidance, run = self._constrain(jobs, run)
             speculator = None
-        elif speculator and len(jobs) <= self._lone and self._can_take_back(jobs, GUESSES):
+        elif speculator and len(jobs) <= self._prefill_batch and self._can_take_back(jobs, GUESSES):
             guesses, run = speculator.guess(jobs, run)
             guidance = Guidance({row: ids for row, ids in guesses.items() if ids})
         self._start_run(jobs, run, guidance)
 
         wanted = [job.request.alternatives for job in jobs]
-        fields = 3 if any(wanted) else 2 if 0 in wanted else 1
+        # The ids always come back, and their log-probabilities and alternatives only if asked for.
+        fields = 1 + any(each is not None for each in wanted) + any(wanted)
         drawn = self.engine.read(fields=fields)
         if speculator:
             tokens = np.mean([np.sum(drawn.ids[job.row] != NO_TOKEN) for job in jobs])
@@ -223,9 +226,10 @@ class Scheduler:
         guidance = Guidance()
         if run > 1 and self._can_take_back(jobs, run):
             for row, guide in guides.items():
-                guidance.masks[row], guidance.pauses[row] = guide.allowed[None], guide.pauses
+                guidance.masks[row] = guide.allowed[None]
+                guidance.pauses[row] = guide.pauses
             return guidance, run
-        may_guess = len(jobs) <= self._lone and self._can_take_back(jobs, GUESSES)
+        may_guess = len(jobs) <= self._prefill_batch and self._can_take_back(jobs, GUESSES)
         for row, guide in guides.items():
             forced, guidance.masks[row] = guide.forced(GUESSES if may_guess else 0)
             if forced:
@@ -251,7 +255,7 @@ class Scheduler:
         capacity = self.sizes.capacity
         held = self._unfinished.difference(rows)
         fitting = (size for size in self.policy.batches if size >= len(jobs))
-        batch = self._lone if guidance.guesses else next(fitting)
+        batch = self._prefill_batch if guidance.guesses else next(fitting)
 
         def queue(behind: int) -> None:
             for size in self._chunks(behind):
@@ -307,7 +311,9 @@ class Scheduler:
             request = job.request
             ends = [*request.end_ids][:END_IDS]
             new.tokens[n, : len(job.window)] = job.window
-            new.length[n], new.cached[n], new.drawn[n] = len(job.window), job.cached, job.drawn
+            new.length[n] = len(job.window)
+            new.cached[n] = job.cached
+            new.drawn[n] = job.drawn
             new.end_ids[n, : len(ends)] = ends
             new.bias_ids[n, : len(request.bias)] = list(request.bias)
             new.biases[n, : len(request.bias)] = list(request.bias.values())

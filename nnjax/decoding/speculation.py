@@ -78,7 +78,8 @@ class Draft(Lookup):
         for job in jobs:
             rules = replace(job.request, alternatives=None, scores_prompt=False)
             draft = Job(replace(rules, prompt=job.window, max_tokens=job.drawn + GUESSES))
-            draft.drawn, drafts[job.row] = job.drawn, draft
+            draft.drawn = job.drawn
+            drafts[job.row] = draft
             self._scheduler.admit({job.row: draft})
         # Reading the prompt is not charged, since no later guess would have to repeat it.
         behind = max(min(draft.behind, draft.drawn) for draft in drafts.values())

@@ -1,10 +1,11 @@
 """Between text and ids: starting a prompt, and turning a stream of ids into one of text."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 from nnjax.data import PretrainedTokenizer, Tokenizer
 from nnjax.data.chat import PLAIN_STOP, has_template, hidden_in_replies, reply_ends
+from nnjax.data.messages import Conversation
 from nnjax.errors import InputError
 
 _LOOKBACK = 8  # tokens
@@ -62,10 +63,13 @@ class TextStream:
         stops: Sequence[str] = (),
         hidden: Collection[int] = (),
     ) -> None:
-        self.tokenizer, self.stops, self.stopped, self._hidden = tokenizer, stops, False, hidden
+        self.tokenizer = tokenizer
+        self.stops = stops
+        self.stopped = False
+        self._hidden = hidden
         # Some tokenizers drop the space that starts a text, so new ids are decoded after old ones.
         self._before = _last_characters(tokenizer, prompt)
-        self._new = list[int]()
+        self._new: list[int] = []
         self._held = ""  # might be the start of a stop string
         self._unwanted = ""  # at the start
 
@@ -94,9 +98,11 @@ class TextStream:
         self._before, self._new = self._new or self._before, []
         self._unwanted = "" if new else self._unwanted
 
-        if found := [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]:
+        if found := [stop for stop in self.stops if stop in text]:
             self.stopped = True
-            return text[: min(found)[1]]  # the first to be complete, however the ids were grouped
+            # The first to be complete wins, however the ids were grouped.
+            _, start = min((text.find(stop) + len(stop), text.find(stop)) for stop in found)
+            return text[:start]
         cut = len(text) if last else open_end(text, self.stops)
         self._held = text[cut:]
         return text[:cut]
@@ -117,18 +123,25 @@ class TextStream:
         return not text.endswith("\ufffd")
 
 
+def is_conversation(prompt: Any) -> bool:
+    """Whether a prompt is messages, and not a text or its ids."""
+    if isinstance(prompt, Conversation):
+        return True
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
 def answer_ends(tokenizer: Tokenizer, prompt: Any) -> Sequence[int]:
-    """The tokens that end what follows a text, or a conversation."""
-    return getattr(tokenizer, "end_ids", ()) if isinstance(prompt, str) else reply_ends(tokenizer)
+    """The tokens that end what follows a prompt."""
+    return reply_ends(tokenizer) if is_conversation(prompt) else getattr(tokenizer, "end_ids", ())
 
 
 def answer_text(
-    tokenizer: Tokenizer, prompt: Any, ids: Sequence[int], stops: Sequence[str]
+    tokenizer: Tokenizer, prompt: Any, ids: Sequence[int], stops: Sequence[str] = ()
 ) -> TextStream:
-    """The stream for what follows a text, or a conversation, whose tokens are `ids`."""
-    if isinstance(prompt, str):
-        return TextStream(tokenizer, ids, stops)
-    return TextStream.reply(tokenizer, stops)
+    """The stream for what follows a prompt, whose tokens are `ids`."""
+    if is_conversation(prompt):
+        return TextStream.reply(tokenizer, stops)
+    return TextStream(tokenizer, ids, stops)
 
 
 def check_stops(stop: Any) -> list[str]:

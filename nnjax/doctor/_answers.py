@@ -18,7 +18,7 @@ import nnjax
 from nnjax import telemetry
 from nnjax._conformance import decoder
 from nnjax.doctor import _numerics
-from nnjax.doctor.report import Finding
+from nnjax.doctor.report import CheckResult
 from nnjax.errors import TelemetryError
 from nnjax.models import Decoder
 from nnjax.runtime import Backend, select_backend
@@ -35,7 +35,7 @@ _MOVES: list[Callable[[jax.Array], object]] = [
 ]
 
 
-def findings(backend: Backend, checkpoint: str) -> Iterator[Finding]:
+def findings(backend: Backend, checkpoint: str) -> Iterator[CheckResult]:
     """A check that raises is a finding too, and the others go on."""
     checks: dict[str, Callable[[], str]] = {
         "telemetry's self-test": lambda: f"saw all {len(telemetry.self_test())} planted events",
@@ -47,13 +47,15 @@ def findings(backend: Backend, checkpoint: str) -> Iterator[Finding]:
     checks["check_model of a Llama"] = partial(_whole_model, Decoder.llama(**_SHAPE, kv_heads=1))
     for name, check in checks.items():
         try:
-            yield Finding(name, "ok", check())
+            yield CheckResult(name, "ok", check())
         except Exception as fault:  # a backend may lack anything, and that is the finding
             too_old = isinstance(fault, TelemetryError) and jax.__version_info__ < (0, 10)
-            yield Finding(name, "skipped" if too_old else "failed", " ".join(str(fault).split()))
+            yield CheckResult(
+                name, "skipped" if too_old else "failed", " ".join(str(fault).split())
+            )
     for each in _numerics.check_ops():
         detail = each.reason or f"an error of {each.error:.0e}"
-        yield Finding(f"{each.op} as {each.kernel}", each.status, detail)
+        yield CheckResult(f"{each.op} as {each.kernel}", each.status, detail)
 
 
 def _against_the_guard(backend: Backend) -> str:

@@ -29,7 +29,8 @@ def check_ops() -> Iterator[Check]:
             kernel = ops.explain(call, *case.inputs("float32"))[0].implementation
             worst = error(case, "auto")
         except Exception as fault:  # a backend may lack anything, and that is the finding
-            yield Check(case.op, kernel, "failed", reason=repr(fault).partition("\\n")[0])
+            first_line = str(fault).partition("\n")[0]
+            yield Check(case.op, kernel, "failed", reason=f"{type(fault).__name__}: {first_line}")
             continue
         if math.isfinite(worst):
             yield Check(case.op, kernel, "ok" if worst < TOLERANCES["float32"] else "failed", worst)

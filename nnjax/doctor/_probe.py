@@ -26,7 +26,8 @@ def probe(name: str, check: bool) -> dict[str, Any]:
     from nnjax.errors import BackendError, TelemetryError
     from nnjax.runtime.backend import find_backend
 
-    logging.getLogger("jax").addHandler(complaints := _Complaints())
+    complaints = _Complaints()
+    logging.getLogger("jax").addHandler(complaints)
     if name == "cpu":
         jax.config.update("jax_platforms", "cpu")
     try:

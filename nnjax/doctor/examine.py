@@ -38,14 +38,14 @@ def choose_backend(backend: str) -> tuple[str, dict[str, dict[str, Any]]]:
     check_choice("backend", backend, ("auto", *BACKENDS))
     backends = {name: try_backend(name) for name in BACKENDS}
     usable = (name for name in BACKENDS[1:] if backends[name]["status"] == "available")
-    return next(usable, "cpu") if backend == "auto" else backend, backends
+    chosen = next(usable, "cpu") if backend == "auto" else backend
+    return chosen, backends
 
 
 def try_backend(name: str) -> dict[str, Any]:
     """`available`; `absent`; `no plugin`, for a GPU that is there; or `broken`."""
-    plugins, gpu = (
-        ([], None) if name == "cpu" else (_machine.plugins(name), _machine.hardware(name))
-    )
+    plugins = [] if name == "cpu" else _machine.plugins(name)
+    gpu = None if name == "cpu" else _machine.hardware(name)
     # A plugin may be installed under a name that is not known here, so a GPU is always tried.
     found = _probe(name) if name == "cpu" or plugins or gpu else {}
     if "devices" in found:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from nnjax._process import SHARED_GPU, error_log, last_line, start_module
 from nnjax.doctor import _machine
 from nnjax.doctor.examine import choose_backend
-from nnjax.doctor.report import Finding, Proof
+from nnjax.doctor.report import CheckResult, Proof
 from nnjax.errors import BackendError
 
 MINUTES, CPU_MINUTES = 9.5, 30
@@ -37,7 +37,7 @@ class Step(NamedTuple):
     name: str
     share: int  # of the time; about its seconds on a fast GPU
     arguments: Callable[[float], Sequence[Any]]
-    read: Callable[[dict[str, Any]], Finding | None]
+    read: Callable[[dict[str, Any]], CheckResult | None]
     optional: bool = False  # it only adds a comparison, so it may be left for lack of time
 
 
@@ -96,7 +96,9 @@ def steps(backend: str, folder: Path) -> list[Step]:
     found = [
         Step("train", 45, fixed("nnjax", "train", *on, "--json", "--out", run), _read_training),
         Step("generate", 20, fixed(*generate), _read_generation),
-        Step("answers", 80, fixed("nnjax.doctor._answers", backend, run), lambda x: Finding(**x)),
+        Step(
+            "answers", 80, fixed("nnjax.doctor._answers", backend, run), lambda x: CheckResult(**x)
+        ),
         Step("kernels", 220, kernels, partial(_read_row, backend, headline=False)),
         Step("1B decoding", 60, fixed(*bench, "generate", "--case", "bandwidth"), speed),
         Step("GPT-2's step", 130, fixed(*gpt2, "--quick"), speed),
@@ -107,7 +109,7 @@ def steps(backend: str, folder: Path) -> list[Step]:
     return [step for step in found if step.name not in lacking and (has_torch or not step.optional)]
 
 
-def run_step(step: Step, share: float, most: float, folder: Path) -> Iterator[Finding]:
+def run_step(step: Step, share: float, most: float, folder: Path) -> Iterator[CheckResult]:
     """Its findings as they come, and one more if it died or took `most` seconds."""
     variables = SHARED_GPU | {
         "HF_HUB_OFFLINE": "1",
@@ -131,11 +133,9 @@ def run_step(step: Step, share: float, most: float, folder: Path) -> Iterator[Fi
         timer.start()
         try:
             for line in process.stdout or ():
-                if (
-                    line.startswith('{"')
-                    and line.endswith("}\n")
-                    and (finding := step.read(json.loads(line)))
-                ):
+                is_object = line.startswith('{"') and line.endswith("}\n")
+                finding = step.read(json.loads(line)) if is_object else None
+                if finding:
                     statuses.add(finding.status)
                     yield finding
             status = process.wait()
@@ -145,11 +145,11 @@ def run_step(step: Step, share: float, most: float, folder: Path) -> Iterator[Fi
         last_words = last_line(log)
     if status and time.monotonic() - started >= most:
         late = "skipped" if step.optional else "late"
-        yield Finding(
+        yield CheckResult(
             "the rest", late, f"stopped after {most:.0f} s; raise --minutes", headline=True
         )
     elif not statuses or (status and not (status == 1 and "failed" in statuses)):
-        yield Finding("its process", "failed", f"ended with status {status}. {last_words}")
+        yield CheckResult("its process", "failed", f"ended with status {status}. {last_words}")
 
 
 def _kill(group: int) -> None:
@@ -158,20 +158,20 @@ def _kill(group: int) -> None:
         os.killpg(group, signal.SIGKILL)
 
 
-def _read_training(result: dict[str, Any]) -> Finding:
+def _read_training(result: dict[str, Any]) -> CheckResult:
     loss = result["val_loss"]
     guessing = math.log(result["vocab"])
     status = "ok" if loss < guessing / 2 else "failed"
     detail = f"{loss:.2f} in {result['precision']}, where guessing gives {guessing:.2f}"
-    return Finding("held-out loss", status, detail, headline=True)
+    return CheckResult("held-out loss", status, detail, headline=True)
 
 
-def _read_generation(result: dict[str, Any]) -> Finding:
+def _read_generation(result: dict[str, Any]) -> CheckResult:
     status = "ok" if result["tokens"] == _TOKENS else "failed"
-    return Finding("from the checkpoint", status, f"{result['tokens']} tokens", headline=True)
+    return CheckResult("from the checkpoint", status, f"{result['tokens']} tokens", headline=True)
 
 
-def _read_row(backend: str, row: dict[str, Any], *, headline: bool) -> Finding | None:
+def _read_row(backend: str, row: dict[str, Any], *, headline: bool) -> CheckResult | None:
     """A benchmark's. A timing may be left out for lack of time, and a check may not."""
     if row["backend"] != backend:
         return None
@@ -183,4 +183,4 @@ def _read_row(backend: str, row: dict[str, Any], *, headline: bool) -> Finding |
     name = row["subject"] if headline else f"{row['case']}, {row['subject']}"
     broke_off = row["subject"] == "nnjax" and row["status"] == "skipped"  # a whole case, not a peer
     status = "late" if unchecked else "failed" if broke_off else row["status"]
-    return Finding(name, status, detail, headline=headline)
+    return CheckResult(name, status, detail, headline=headline)

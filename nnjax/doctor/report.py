@@ -14,7 +14,7 @@ _LONGEST_CELL = 300  # characters
 
 
 @dataclass
-class Finding:
+class CheckResult:
     """`status` is `ok`, `failed`, `skipped`, or `late` for a check that the time did not allow."""
 
     name: str
@@ -34,7 +34,7 @@ class Proof:
     date: str
     seconds: int = 0
     finished: bool = False
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[CheckResult] = field(default_factory=list)
 
     @property
     def verdict(self) -> str:
@@ -53,7 +53,7 @@ class Proof:
     @classmethod
     def read(cls, path: Path) -> Self:
         stored = json.loads(path.read_bytes())
-        findings = [Finding(**each) for each in stored.pop("findings")]
+        findings = [CheckResult(**each) for each in stored.pop("findings")]
         del stored["version"], stored["verdict"]
         return cls(**stored, findings=findings)
 

@@ -72,7 +72,7 @@ def score(
                 "The model's logits are not finite for this task. Check its weights."
             )
         parts = zip(found, examples, starts, strict=True)
-        return [np.float64(1) * x.log_probabilities[mask[at:]] for x, (_, mask), at in parts]
+        return [x.log_probabilities[mask[at:]].astype(np.float64) for x, (_, mask), at in parts]
 
     if task.judge:
         length = max_tokens or max(min(_ANSWER_TOKENS, session.model.context // 2), 1)
@@ -121,8 +121,9 @@ def _answers(
                 "score": value,
                 "prompt": prompt_text(question.prompt),
                 "answer": answer.text,
+                "expected": question.example.get("answer"),
+                "reason": answer.reason,
             }
-            rows[n] |= {"expected": question.example.get("answer"), "reason": answer.reason}
         progress(len(rows), len(order))
     return [rows[n] for n in range(len(task))]
 

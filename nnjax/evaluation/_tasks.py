@@ -112,12 +112,11 @@ def _passages(files: Iterable[DataFile]) -> Iterator[Record]:
     for path, pieces in files:
         assert not isinstance(pieces, Structured)
         line, started = 1, False
-        for text in (
-            found[0] for piece in _whole_pieces(pieces) for found in _PASSAGE.finditer(piece)
-        ):
-            yield Record(f"{path}:{line}", Passage(text, started))
-            line = line + text.count("\n")
-            started = True
+        for piece in _whole_pieces(pieces):
+            for text in _PASSAGE.findall(piece):
+                yield Record(f"{path}:{line}", Passage(text, started))
+                line += text.count("\n")
+                started = True
 
 
 def _whole_pieces(pieces: Iterator[str]) -> Iterator[str]:
@@ -142,7 +141,8 @@ def _task(values: list[Record], metric: Any, notify: Callable[[str], None]) -> T
         notify(f"The prompt is empty in {len(blank):,} of the examples, first at {blank[0]}.")
     if metric in ("choice", "choice-norm"):
         return Task(read_choices(questions, notify), metric)
-    if (judge := JUDGES.get(metric) if isinstance(metric, str) else metric) is JUDGES["exact"]:
+    judge = JUDGES.get(metric) if isinstance(metric, str) else metric
+    if judge is JUDGES["exact"]:
         _each(lambda question: accepted_answers(question.example), questions)
     name = metric if isinstance(metric, str) else getattr(metric, "__name__", "score")
     return Task(questions, name, judge)

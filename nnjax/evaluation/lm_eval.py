@@ -54,7 +54,9 @@ class NnjaxLM(TemplateLM):
         super().__init__()
         if not isinstance(pretrained, TextSession):
             pretrained = TextSession(pretrained, backend, weights, tiles=choose_threads())
-        self.session, self._tokenizer, self._seed = pretrained, pretrained.tokenizer, seed
+        self.session = pretrained
+        self._tokenizer = pretrained.tokenizer
+        self._seed = seed
         self.max_length = min(max_length or pretrained.model.context, pretrained.model.context)
         self.batch_size = int(batch_size) if str(batch_size).isdigit() else 16
 

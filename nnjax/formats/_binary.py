@@ -33,7 +33,8 @@ class Cursor:
 
     def take(self, layout: str, what: str) -> tuple[Any, ...]:
         """Fields in `struct`'s notation."""
-        self.need(count := struct.calcsize("<" + layout), what)
+        count = struct.calcsize("<" + layout)
+        self.need(count, what)
         return struct.unpack("<" + layout, self._file.read(count))
 
     def version(self, kind: str) -> int:
@@ -48,7 +49,8 @@ class Cursor:
 
     def array(self, name: str, shape: tuple[int, ...], layer: int | None = None) -> None:
         """The leaf `name` starts here."""
-        self.need(count := 8 * math.prod(shape), name)
+        count = 8 * math.prod(shape)
+        self.need(count, name)
         self._places[name, layer] = self._file.tell(), shape
         self._file.seek(count, 1)
 

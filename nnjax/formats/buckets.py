@@ -64,7 +64,8 @@ def download(url: Path, local: Path) -> None:
 def publish(local: Path, url: Path) -> None:
     """Replace the checkpoint at `url`. However this ends, the old one or the new one is there."""
     require_ours(url)
-    new = _listed(manifest := (local / MANIFEST).read_bytes())
+    manifest = (local / MANIFEST).read_bytes()
+    new = _listed(manifest)
     for name in sorted(new):
         upload(local / name, url / name)
     old = _listed(manifest_at(url))
@@ -91,8 +92,10 @@ def local_copy(url: Path) -> Iterator[Path]:
                     download(url / name, Path(scratch, name))
                 break
             except OSError:
-                if manifest == (manifest := manifest_at(url)):
+                latest = manifest_at(url)
+                if latest == manifest:
                     raise
+                manifest = latest
         Path(scratch, MANIFEST).write_bytes(manifest or b"")
         yield Path(scratch)
 

@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Summary:
+class Inspection:
     """What `formats.inspect` reports."""
 
     format: str
@@ -73,9 +73,10 @@ def save(
     folder = path_or_url(path)
     if is_url(folder):
         (params, state), leads = sharded_leaves.within_a_process((params, state))
-        options: dict[str, Any] = {"tokenizer": tokenizer, "metadata": metadata, "base": base}
         with tempfile.TemporaryDirectory(prefix="nnjax-") as local, _saving_to(folder):
-            save(local, model, params, state=state, **options)
+            save(
+                local, model, params, tokenizer=tokenizer, state=state, metadata=metadata, base=base
+            )
             if leads:
                 buckets.publish(Path(local), folder)
         return
@@ -84,7 +85,8 @@ def save(
     if tokenizer is not None:
         text = json.dumps(tokenizer_json.to_json(tokenizer))
         name = folders.data_name("tokenizer", text, ".json")
-        manifest["tokenizer"], writers[name] = {"file": name}, _text_writer(text)
+        manifest["tokenizer"] = {"file": name}
+        writers[name] = _text_writer(text)
     if base is not None:
         manifest["base"] = base_model.reference(os.fspath(base), model, params)
     written = params if base is None else {"lora": params["lora"]}
@@ -97,7 +99,8 @@ def save(
         name = folders.data_name(kind, _trees.fingerprint(outline), ".safetensors")
         manifest[kind] = {"file": name, "tree": outline}
         writers[name] = partial(_trees.write, arrays)
-    if sharded := shards.name() if shards.leaves else "":
+    sharded = shards.name() if shards.leaves else ""
+    if sharded:
         manifest["shards"] = {"file": sharded}
     try:
         text = json.dumps(manifest | {"metadata": metadata or {}}, indent=1, allow_nan=False)
@@ -109,8 +112,9 @@ def save(
     with _saving_to(folder), replacing:
         if sharded:
             shards.write(folder / sharded)
-        for name, writer in writers.items() if shards.leads else ():
-            folders.write(folder / name, writer)
+        if shards.leads:
+            for name, writer in writers.items():
+                folders.write(folder / name, writer)
     shards.meet()
 
 
@@ -151,8 +155,10 @@ def load(folder: Path, model: type | None, parts: Iterable[Any], onto: Backend |
                 return _load(folder, manifest, built, onto)
             except (FileNotFoundError, CheckpointError):
                 # A save that commits in mid-read removes the old files; follow it to the new ones.
-                if manifest == (manifest := read_manifest(folder)):
+                latest = read_manifest(folder)
+                if latest == manifest:
                     raise
+                manifest = latest
 
 
 def inspect(folder: Path) -> dict[str, Any]:
@@ -179,7 +185,7 @@ def inspect(folder: Path) -> dict[str, Any]:
             format = f"{format}, sharded"
         if "base" in manifest:
             format += f", an adapter of {manifest['base']['source']}"
-        return asdict(Summary(format, model, count(manifest["weights"]["tree"]), size))
+        return asdict(Inspection(format, model, count(manifest["weights"]["tree"]), size))
 
 
 @contextmanager

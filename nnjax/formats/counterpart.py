@@ -135,12 +135,9 @@ def _same(a: Any, b: Any) -> bool:
     """A GGUF file rounds its settings to float32."""
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, float | int) and isinstance(b, float | int):
-        return (
-            a == b
-            if isinstance(a, int) and isinstance(b, int)
-            else math.isclose(a, b, rel_tol=1e-6)
-        )
+    are_numbers = isinstance(a, float | int) and isinstance(b, float | int)
+    if are_numbers and (isinstance(a, float) or isinstance(b, float)):
+        return math.isclose(a, b, rel_tol=1e-6)
     return bool(a == b)
 
 

@@ -52,7 +52,7 @@ def export(
     dtype = dtype and dtype.lower()
     dtype = dtype and _SHORT_NAMES.get(dtype, dtype)
     model, params = merged(model, _checked(model, params))
-    if _gguf.is_named_so(target):
+    if _gguf.has_gguf_name(target):
         return _gguf.write(target, model, params, tokenizer, dtype or "float16", family)
     if dtype in _gguf.QUANTIZED:
         raise InputError(f"Only a GGUF file holds {dtype}. End the name in .gguf.")
@@ -84,7 +84,8 @@ def export_adapter(
     """
     if not isinstance(model, LoRA):
         raise InputError(f"A {type(model).__name__} has no adapter. Export it whole.")
-    if _gguf.is_named_so(target := local_path(path)):
+    target = local_path(path)
+    if _gguf.has_gguf_name(target):
         raise InputError("An adapter is exported as a folder. For GGUF, export the whole model.")
     params = _checked(model, params)
     params = params | {"lora": jax.device_get(params["lora"])}

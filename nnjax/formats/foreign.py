@@ -65,7 +65,7 @@ def _open_file(path: Path) -> ForeignModel:
         for format in (_tgpt, _znn):
             if magic == format.MAGIC:
                 return format.parse(Cursor(path, file))
-    if magic == _gguf.MAGIC or _gguf.is_named_so(path):
+    if magic == _gguf.MAGIC or _gguf.has_gguf_name(path):
         return _gguf.open_file(path, str(path), str(path.absolute()))
     beside = any((path.parent / name).exists() for name in (MANIFEST, _huggingface.CONFIG))
     remedy = f"Name its folder, {path.parent}." if beside else _KINDS

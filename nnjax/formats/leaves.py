@@ -61,7 +61,7 @@ Place = tuple[str, int | None]  # a leaf's name, and an index in it if it is sta
 def leaves_of(model: Any) -> dict[Place, Leaf]:
     """Each layer's share of each leaf. Experts are still on its first axis."""
     body = getattr(model, "encoder", model)
-    found = dict[Place, Leaf]()
+    found: dict[Place, Leaf] = {}
     stacks = [0] * body.depth
     if hasattr(body, "blocks"):
         stacks = [stack for stack, _ in parameter_places(body.blocks)]
@@ -204,9 +204,10 @@ def tensors_of(
     held: dict[str, np.ndarray] = {}
     group: object = None
     for leaf, value in values:
-        if group != (group := leaf.module if leaf.layer is None else leaf.layer):
+        own = leaf.module if leaf.layer is None else leaf.layer
+        if own != group:
             yield from held.items()
-            held = {}
+            held, group = {}, own
         for part in by_expert(leaf):
             scatter(value if part.expert is None else value[part.expert], sources(part), held)
     yield from held.items()

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from nnjax._paths import path_or_url
+from nnjax._paths import StrPath, path_or_url
 from nnjax._tree import parameter_shapes
 from nnjax.errors import CheckpointError, InputError
 from nnjax.formats import checkpoint
@@ -18,11 +18,9 @@ from nnjax.formats.source import Loaded
 from nnjax.models import to_config
 from nnjax.runtime import Backend
 
-Location = str | os.PathLike[str]
-
 
 def load(
-    source: Location,
+    source: StrPath,
     *,
     model: type | None = None,
     parts: Iterable[Any] = (),
@@ -58,7 +56,7 @@ def load(
     return open_source(source).load()
 
 
-def inspect(source: Location) -> dict[str, Any]:
+def inspect(source: StrPath) -> dict[str, Any]:
     """Describe a model without reading or downloading its weights.
 
     Args:
@@ -78,14 +76,15 @@ def inspect(source: Location) -> dict[str, Any]:
     opened = open_source(source)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(opened.model)))
     return asdict(
-        checkpoint.Summary(opened.format, to_config(opened.model), parameters, opened.file_bytes)
+        checkpoint.Inspection(opened.format, to_config(opened.model), parameters, opened.file_bytes)
     )
 
 
-def is_checkpoint(source: Location) -> bool:
+def is_checkpoint(source: StrPath) -> bool:
     """Whether this is one of nnjax's own. Nothing else can be at a URL."""
-    return hasattr(folder := _folder(source), "fs") or os.path.exists(folder / MANIFEST)
+    folder = _folder(source)
+    return hasattr(folder, "fs") or os.path.exists(folder / MANIFEST)
 
 
-def _folder(source: Location) -> Path:
+def _folder(source: StrPath) -> Path:
     return Path(source) if os.path.exists(str(source)) else path_or_url(source)

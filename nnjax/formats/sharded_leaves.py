@@ -54,7 +54,8 @@ class Shards:
         """The leaf's entry in the manifest, if it is stored here."""
         if not self._takes(leaf):
             return None
-        self.leaves[key := f"leaf{len(self.leaves)}"] = leaf
+        key = f"leaf{len(self.leaves)}"
+        self.leaves[key] = leaf
         layout = {"dtype": leaf.dtype.name, "shape": list(leaf.shape)}
         return {"shards": key, "sum32": _checksum(leaf)} | layout
 
@@ -66,9 +67,9 @@ class Shards:
             for n, leaf in enumerate(leaves)
             if isinstance(leaf, jax.Array) and not (is_key(leaf) or self._takes(leaf))
         }
-        return jax.tree.unflatten(
-            structure, (dict(enumerate(leaves)) | jax.device_get(others)).values()
-        )
+        for n, array in jax.device_get(others).items():
+            leaves[n] = array
+        return jax.tree.unflatten(structure, leaves)
 
     def _takes(self, leaf: Any) -> bool:
         return is_split(leaf) and (self._takes_local or not leaf.is_fully_addressable)

@@ -65,8 +65,12 @@ class Packer:
         size = (file_bytes or 0) // 8
         if size < _WORTH_A_BUILD:
             size = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(model)))
-        self.model, self.name, self.reason = model, "xla", "named"
-        self.weights, self._described, self._run = options.weights, model, run
+        self.model = model
+        self.name = "xla"
+        self.reason = "named"
+        self.weights = options.weights
+        self._described = model
+        self._run = run
         if self.weights == "auto":
             self.weights = (
                 "bf16" if stored_dtype == "bfloat16" and backend.multiplies_bf16 else "f32"
@@ -125,7 +129,7 @@ class Packer:
         return int(bits // 8)
 
     def _format_of(self, name: str, asked: str) -> str:
-        """A head in int4 would lose as much as all the blocks do. For outliers, see `mind`."""
+        """A head in int4 would lose as much as all the blocks do. See `find_outliers` too."""
         if asked == "int4" and (name in _HEADS or self.packs.get(name) == "table"):
             return "int8"
         is_delicate = self._outliers is not None and name.endswith("qkv/kernel")
@@ -146,7 +150,7 @@ class Packer:
             self.threads = options.tiles
             self.model = with_run_settings(self.model, implementation=native(options.tiles))
 
-    def mind(self, gains: np.ndarray) -> None:
+    def find_outliers(self, gains: np.ndarray) -> None:
         """Look at the scale of a decoder's last norm, for features that dwarf the others.
 
         GPT-2 has some, and in plain int8 loses 5% of its perplexity. Nearly all of that comes from
@@ -240,5 +244,6 @@ class _Arena:
         if len(self._free) < size + _LINE:
             self._free = np.empty(max(size + _LINE, self._block), np.uint8)
         start = -self._free.ctypes.data % _LINE
-        array, self._free = self._free[start : start + size], self._free[start + size :]
+        array = self._free[start : start + size]
+        self._free = self._free[start + size :]
         return array.view(dtype).reshape(shape)

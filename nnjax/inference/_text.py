@@ -2,8 +2,7 @@
 
 import math
 import os
-import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -17,19 +16,25 @@ from numpy.typing import NDArray
 from nnjax import decoding
 from nnjax._checks import check_choice, check_int
 from nnjax._tree import Params
-from nnjax.data.chat import encode_chat, fit_chat, reply_ends, was_taught_to_chat
-from nnjax.data.messages import Conversation, Messages, check_messages
-from nnjax.decoding.constraints import Grammar, Vocabulary
+from nnjax.data.chat import was_taught_to_chat
+from nnjax.data.messages import Messages, check_messages
+from nnjax.decoding.constraints import Vocabulary
 from nnjax.decoding.engine import Resident
-from nnjax.decoding.generator import Generator, check_prompt, check_vocab, checked_request
+from nnjax.decoding.generator import Generator, check_vocab, checked_request
 from nnjax.decoding.job import Job
 from nnjax.decoding.programs import LONGEST_RUN
 from nnjax.decoding.runner import Runner, runner_for
 from nnjax.decoding.speculation import LOOKUP
-from nnjax.decoding.text import TextStream, check_stops, encode_prompt
+from nnjax.decoding.text import (
+    answer_ends,
+    answer_text,
+    check_stops,
+    is_conversation,
+)
 from nnjax.errors import InputError
 from nnjax.formats.source import say_if_rounded_twice
 from nnjax.inference._packer import Options, Packer
+from nnjax.inference._prompts import Prompt, encode_to_answer, encode_whole, is_single, seeds_for
 from nnjax.inference.resident import Opened, Source, entry_on_disk, open_model, upload
 from nnjax.layers.probes import Patches
 from nnjax.layers.splits import leaf_splits
@@ -39,7 +44,6 @@ from nnjax.runtime.memory import memory_explained
 from nnjax.runtime.placement import Placement
 from nnjax.telemetry import Counts
 
-Prompt = Messages | Conversation | Sequence[int]  # a text, a conversation, or ids
 _MOST_PROMPTS = 256
 _STOP_RUN = 8
 _CACHE_DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}
@@ -140,7 +144,7 @@ class TextSession:
     ) -> None:
         options = Options(weights, tiles, implementation)
         check_choice("cache", cache, ("auto", *_CACHE_DTYPES))
-        mesh = session_mesh(placement)
+        mesh = _session_mesh(placement)
         self.backend = mesh.on(backend, mesh.model)
         self.counts = Counts()
 
@@ -168,18 +172,20 @@ class TextSession:
         guesser = _open_draft(draft, opened)
         self.model, self.tokenizer = opened.model, opened.tokenizer
         self.taught_to_chat = was_taught_to_chat(self.tokenizer, opened.metadata)
-        self._resident, packer = place(opened)
+        self.resident, packer = place(opened)
         self.implementation, self.implementation_reason = packer.name, packer.reason
         self.weights = packer.weights
-        self._draft = (
-            replace(place(guesser)[0], vocab=self._resident.vocab)
-            if isinstance(guesser, Opened)
-            else guesser
-        )
-        self._generator = Generator(self._resident, self._draft)
-        self._vocabulary = Vocabulary(self.tokenizer, self._resident.vocab)
+        drafter: Resident | str | None
+        if isinstance(guesser, Opened):
+            drafter, _ = place(guesser)
+            drafter = replace(drafter, vocab=self.resident.vocab)
+        else:
+            drafter = guesser
+        self._draft = drafter
+        self._generator = Generator(self.resident, drafter)
+        self._vocabulary = Vocabulary(self.tokenizer, self.resident.vocab)
         run_bytes = _RUN_BYTES * (1 if self.backend.name == "cpu" else _ACCELERATOR_SPEED)
-        self._stream_run = min(max(run_bytes // self._resident.weight_bytes, 1), LONGEST_RUN)
+        self._stream_run = min(max(run_bytes // self.resident.weight_bytes, 1), LONGEST_RUN)
 
     def generate(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
         """The continuation of a prompt, or a list of them for a list of prompts."""
@@ -188,7 +194,7 @@ class TextSession:
 
     def complete(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
         """As `generate`, but a `Completion` for each prompt."""
-        single = _is_single(prompt)
+        single = is_single(prompt)
         results, pieces = self._start([prompt] if single else prompt, streamed=False, **options)
         for _ in pieces:
             pass
@@ -206,32 +212,27 @@ class TextSession:
     def beam_search(self, prompt: Prompt, **options: Any) -> list[tuple[str, float]]:
         """Continuations and their scores, best first. See `decoding.beam_search`."""
         check_int("max_tokens", options.setdefault("max_tokens", 50))
-        ids, _ = self._encode(prompt, options["max_tokens"])
-        options.setdefault("end_ids", self._ends(prompt))
+        ids, _ = encode_to_answer(self.model, self.tokenizer, prompt, options["max_tokens"])
+        options.setdefault("end_ids", answer_ends(self.tokenizer, prompt))
         options.setdefault("vocab", self.tokenizer.vocab_size)
-        found = self._decode(decoding.beam_search, ids, **options)
+        found = self._with_weights(decoding.beam_search, ids, **options)
 
         def text(new: list[int]) -> str:
             kept = new[:-1] if new[-1] in options["end_ids"] else new
-            return self._text(prompt, ids).add(kept, last=True)
+            return answer_text(self.tokenizer, prompt, ids).add(kept, last=True)
 
         return [(text(new), score) for new, score in found]
 
     def log_probabilities(self, text: Prompt) -> NDArray[np.float32]:
         """Of each token but the first. See `decoding.log_probabilities`."""
-        is_chat = _is_conversation(text)
-        ids = (
-            encode_chat(self.tokenizer, *_turns_and_variables(text))
-            if is_chat
-            else self._encode(text)[0]
-        )
-        return self._decode(decoding.log_probabilities, ids)
+        ids = encode_whole(self.model, self.tokenizer, text)
+        return self._with_weights(decoding.log_probabilities, ids)
 
     def score(
         self, sequences: Sequence[Sequence[int]], **options: Any
     ) -> list[decoding.TokenScores]:
         """The scores of many lists of ids, in batches. See `decoding.score_sequences`."""
-        return self._decode(decoding.score_sequences, sequences, **options)
+        return self._with_weights(decoding.score_sequences, sequences, **options)
 
     def perplexity(self, text: Prompt) -> float:
         """`exp` of the mean loss of each token but the first."""
@@ -267,18 +268,21 @@ class TextSession:
             schema=schema, regex=regex, choices=choices, grammar=grammar
         )
         results: dict[Job, Completion] = {}
-        for prompt, own_seed in zip(prompts, _seeds(seed, len(prompts)), strict=True):
-            ids, forgotten = self._encode(prompt, max_tokens)
-            room = self.model.context - len(ids) if _is_conversation(prompt) else max_tokens
-            ends = self._ends(prompt) if end_ids is None else end_ids
+        for prompt, own_seed in zip(prompts, seeds_for(seed, len(prompts)), strict=True):
+            ids, forgotten = encode_to_answer(self.model, self.tokenizer, prompt, max_tokens)
+            room = self.model.context - len(ids) if is_conversation(prompt) else max_tokens
+            ends = answer_ends(self.tokenizer, prompt) if end_ids is None else end_ids
             request = replace(
                 checked_request(self.model, ids, min(max_tokens, room), own_seed, stride, ends),
                 sampling=rules,
                 grammar=constraint,
                 alternatives=0 if log_probabilities else None,
             )
-            job = Job(request, self._text(prompt, ids, stops, constraint))
-            scores = list[float]() if log_probabilities else None
+            if constraint:
+                job = Job(request, constraint.text(stops))
+            else:
+                job = Job(request, answer_text(self.tokenizer, prompt, ids, stops))
+            scores: list[float] | None = [] if log_probabilities else None
             results[job] = Completion(own_seed, log_probabilities=scores, forgotten=forgotten)
 
         run = self._stream_run if streamed else LONGEST_RUN
@@ -287,8 +291,8 @@ class TextSession:
             run = min(run, max(self._stream_run, _STOP_RUN))
         generator = self._generator
         if patch:
-            steered = self._resident.model.patched(patch)
-            generator = Generator(replace(self._resident, model=steered, programs=None))
+            steered = self.resident.model.patched(patch)
+            generator = Generator(replace(self.resident, model=steered, programs=None))
 
         def pieces() -> Iterator[str]:
             with memory_explained(_MEMORY_REMEDY):
@@ -303,44 +307,14 @@ class TextSession:
 
         return list(results.values()), filter(None, pieces())
 
-    def _encode(self, prompt: Any, max_tokens: int = 0) -> tuple[list[int], int]:
-        """The ids, and how many of a conversation's messages had to be left out."""
-        if _is_conversation(prompt):
-            turns, variables = _turns_and_variables(prompt)
-            context = self.model.context
-            ids, forgotten = fit_chat(self.tokenizer, turns, context, max_tokens, variables)
-            if len(ids) >= self.model.context:
-                raise InputError(
-                    f"The last turn, with any system message, makes {len(ids):,} tokens, and the "
-                    f"model reads {self.model.context:,} with its answer. Shorten it."
-                )
-            return ids, forgotten
-        if isinstance(prompt, str):
-            return encode_prompt(self.tokenizer, prompt), 0
-        if not isinstance(prompt, list | tuple | range | np.ndarray | jax.Array):
-            raise InputError(f"A prompt is a text, its ids or a conversation; got {prompt!r:.80}.")
-        return check_prompt(prompt, self.model), 0
-
-    def _ends(self, prompt: Any) -> Sequence[int]:
-        if _is_conversation(prompt):
-            return reply_ends(self.tokenizer)
-        return getattr(self.tokenizer, "end_ids", ())
-
-    def _text(
-        self, prompt: Any, ids: list[int], stops: Sequence[str] = (), grammar: Grammar | None = None
-    ) -> TextStream:
-        if grammar:
-            return grammar.text(stops)
-        if _is_conversation(prompt):
-            return TextStream.reply(self.tokenizer, stops)
-        return TextStream(self.tokenizer, ids, stops)
-
-    def _decode(self, function: Callable[..., Any], ids: Sequence[Any], **options: Any) -> Any:
-        model, params = self._resident.model.model, self._resident.params
+    def _with_weights(
+        self, function: Callable[..., Any], ids: Sequence[Any], **options: Any
+    ) -> Any:
+        model, params = self.resident.model.model, self.resident.params
         return function(model, params, ids, backend=self.backend, counts=self.counts, **options)
 
 
-def session_mesh(placement: str | None) -> Placement:
+def _session_mesh(placement: str | None) -> Placement:
     """A session has one replica of its model, so its mesh has no data axis."""
     mesh = Placement() if placement is None else Placement.parse(placement)
     if mesh.fsdp or (mesh.data or 1) > 1:
@@ -355,9 +329,8 @@ def _every_call(runner: Runner, params: Params) -> Any:
     """Scoring, and a cached step. A model may read its weights differently in each."""
     tokens = jnp.zeros((1, min(2, runner.context)), jnp.int32)
     scores = logits_of(runner.model, params, features_of(runner.model, params, tokens))
-    return scores, runner.step(
-        params, tokens[:, :1], tokens[:, :1] == 0, runner.init_cache(params, 1, tokens.shape[1])
-    )
+    cache = runner.init_cache(params, 1, tokens.shape[1])
+    return scores, runner.step(params, tokens[:, :1], jnp.ones((1, 1), bool), cache)
 
 
 def _open_draft(draft: Source | None, target: Opened) -> Opened | str | None:
@@ -379,26 +352,3 @@ def _open_draft(draft: Source | None, target: Opened) -> Opened | str | None:
             f"The draft model has another tokenizer. Choose one of the same family, or {LOOKUP!r}."
         )
     return opened
-
-
-def _turns_and_variables(prompt: Any) -> tuple[Messages, dict[str, Any]]:
-    return (prompt.messages, prompt.variables) if isinstance(prompt, Conversation) else (prompt, {})
-
-
-def _is_conversation(prompt: Any) -> bool:
-    if isinstance(prompt, Conversation):
-        return True
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-
-
-def _is_single(prompt: Any) -> bool:
-    listed = isinstance(prompt, list | tuple) and bool(prompt)
-    return not (listed and isinstance(prompt[0], str | list | tuple | np.ndarray | Conversation))
-
-
-def _seeds(seed: Any, count: int) -> Sequence[int]:
-    if not isinstance(seed, Sequence):
-        return [secrets.randbits(32) if seed is None else seed for _ in range(count)]
-    if len(seed) != count:
-        raise InputError(f"There are {count} prompts and {len(seed)} seeds.")
-    return seed

@@ -10,9 +10,8 @@ from nnjax import runtime
 from nnjax._tree import Params
 from nnjax.data import PretrainedTokenizer
 from nnjax.errors import InputError
-from nnjax.inference._packer import Options, Packer
 from nnjax.inference.embedding import encode_text, in_batches
-from nnjax.inference.resident import Source, open_model, upload
+from nnjax.inference.resident import Source, open_model, upload_unpacked
 from nnjax.models import TextClassifier
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
@@ -28,8 +27,7 @@ class ClassifierSession:
         self.counts = Counts()
         opened = open_model(source, lambda model: isinstance(model, TextClassifier), "a classifier")
         self.model, self.tokenizer = opened.model, opened.tokenizer
-        packer = Packer(self.model, self.backend, Options(implementation="xla"))
-        self.params = upload(opened, self.backend, self.counts, packer)
+        self.params = upload_unpacked(opened, self.backend, self.counts)
         context = self.model.encoder.context
         self.max_tokens: int = getattr(self.tokenizer, "max_tokens", None) or context
 

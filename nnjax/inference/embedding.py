@@ -12,8 +12,7 @@ from nnjax import runtime
 from nnjax._tree import Params
 from nnjax.data import PretrainedTokenizer, Tokenizer
 from nnjax.errors import InputError
-from nnjax.inference._packer import Options, Packer
-from nnjax.inference.resident import Source, open_model, upload
+from nnjax.inference.resident import Source, open_model, upload_unpacked
 from nnjax.models import Encoder
 from nnjax.runtime import Backend
 from nnjax.telemetry import Counts
@@ -31,8 +30,7 @@ class EmbeddingSession:
         self.counts = Counts()
         opened = open_model(source, lambda model: isinstance(model, Encoder), "an encoder")
         self.model, self.tokenizer = opened.model, opened.tokenizer
-        packer = Packer(self.model, self.backend, Options(implementation="xla"))
-        self.params = upload(opened, self.backend, self.counts, packer)
+        self.params = upload_unpacked(opened, self.backend, self.counts)
         self.max_tokens: int = getattr(self.tokenizer, "max_tokens", None) or self.model.context
 
     def embed(self, texts: str | Sequence[str]) -> NDArray[np.float32]:

@@ -17,7 +17,7 @@ from nnjax.formats.foreign import open_source
 from nnjax.formats.loading import is_checkpoint
 from nnjax.formats.source import Reader
 from nnjax.inference import _packed_files
-from nnjax.inference._packer import Packer
+from nnjax.inference._packer import Options, Packer
 from nnjax.layers.stacking import parameter_places, stack_name
 from nnjax.models import Decoder, Encoder
 from nnjax.models.lora import merged
@@ -69,9 +69,8 @@ def open_model(source: Source, is_wanted: Callable[[Any], bool], what: str) -> O
     tokenizer = require_tokenizer(given, name)
     check_tokenizer(tokenizer, getattr(found.model, "encoder", found.model).vocab)
     if not isinstance(found, formats.Loaded):
-        reader = cache(
-            found.reader
-        )  # which checks every tensor, and is not needed for kept weights
+        # Making a reader checks every tensor, which weights that are kept on disk can spare.
+        reader = cache(found.reader)
         return Opened(
             found.model,
             tokenizer,
@@ -112,6 +111,12 @@ def upload(
     return params
 
 
+def upload_unpacked(opened: Opened, backend: Backend, counts: Counts) -> Params:
+    """The weights in float32, for XLA."""
+    packer = Packer(opened.model, backend, Options(implementation="xla"))
+    return upload(opened, backend, counts, packer)
+
+
 def _read_and_put(opened: Opened, boundary: Boundary, packer: Packer) -> Params:
     model = opened.model
     shapes = parameter_shapes(opened.model)
@@ -133,7 +138,7 @@ def _read_and_put(opened: Opened, boundary: Boundary, packer: Packer) -> Params:
 
     if not isinstance(model, Decoder):
         return map_named(put_whole, shapes)
-    packer.mind(boundary._read(opened.read("final_norm/scale", None)))
+    packer.find_outliers(boundary._read(opened.read("final_norm/scale", None)))
     places, blocks = parameter_places(model.blocks), {"blocks": shapes["blocks"]}
     # The embedding goes first: it is the largest, and passes through several copies.
     params = map_named(put_whole, shapes | {"blocks": None})

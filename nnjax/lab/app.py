@@ -85,19 +85,21 @@ def create_app(runs: LabRuns, token: str) -> FastAPI:
         return Json(run.summary(), 201)
 
     @app.get("/api/runs/{id}")
-    def prefill(id: str, after: int = 0) -> Response:
+    def events(id: str, after: int = 0) -> Response:
         run = runs.get(id)
         summary = run.summary()  # first: once it says that the run is over, no event is to come
         return Json(summary | {"events": run.events[max(after, 0) :]})
 
     @app.post("/api/runs/{id}/cancel")
     def cancel(id: str) -> Response:
-        (run := runs.get(id)).cancel()
+        run = runs.get(id)
+        run.cancel()
         return Json(run.summary())
 
     @app.post("/api/results")
     async def add_results(request: Request, name: str = "The file") -> Response:
-        name, most = name[:100], f"{row_format.MOST_BYTES // 2**20} MiB"
+        name = name[:100]
+        most = f"{row_format.MOST_BYTES // 2**20} MiB"
         content = await _body(request, row_format.MOST_BYTES, name, most)
         rows = await run_in_threadpool(row_format.parse, content, name)
         run = runs.add({"kind": "file", "name": name}, map(row_format.Row.to_json, rows))

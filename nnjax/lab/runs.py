@@ -36,7 +36,7 @@ class LabRun:
 
     def summary(self) -> dict[str, Any]:
         state = {"id": self.id, "number": self.number, "status": self.status, "error": self.error}
-        return self.order | state | {"progress": "".join([*self._notes][-1:])}
+        return self.order | state | {"progress": self._notes[-1] if self._notes else ""}
 
     def start(self, arguments: Sequence[str]) -> None:
         self._process = start_module(
@@ -82,8 +82,11 @@ class LabRun:
             process.wait()
             self._signal(force=True)  # whatever it left behind
             listener.join()
-        self.error = "" if self._cancelled else self._fault(process.returncode)
-        self.status = "cancelled" if self._cancelled else "crashed" if self.error else "done"
+        if self._cancelled:
+            self.status = "cancelled"
+        else:
+            self.error = self._fault(process.returncode)
+            self.status = "crashed" if self.error else "done"
 
     def _listen(self, errors: IO[bytes]) -> None:
         for line in errors:

@@ -25,10 +25,12 @@ class CrossAttention:
     implementation: Requested = "auto"
 
     def init(self, key: jax.Array) -> Params:
-        shapes = zip(
-            ("query", "key_value", "out"), (1, 2, 1), jax.random.split(key, 3), strict=True
-        )
-        return {name: self._linear(parts).init(key) for name, parts, key in shapes}
+        query, key_value, out = jax.random.split(key, 3)
+        return {
+            "query": self._linear(1).init(query),
+            "key_value": self._linear(2).init(key_value),
+            "out": self._linear(1).init(out),
+        }
 
     def remember(self, params: Params, source: jax.Array) -> Memory:
         """The keys and values of source [batch, time, width]."""

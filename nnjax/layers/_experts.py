@@ -98,7 +98,7 @@ class MixtureOfExperts:
         tiles = (count + self.experts * (size - 1)) // size
 
         loads = jnp.bincount(chosen, length=self.experts)
-        tiles_each = -(-loads // size)
+        tiles_each = (loads + size - 1) // size
         tile_ends = jnp.cumsum(tiles_each)
         padding_before = (tile_ends - tiles_each) * size - (jnp.cumsum(loads) - loads)
         order = jnp.argsort(chosen)

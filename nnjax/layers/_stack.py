@@ -25,7 +25,9 @@ from pallas_kernels.target import current_target
 # does a deeper one on a GPU, or where the activations are large beside the time to compile. Up to
 # these depths the loop is unrolled; past them, compile time is that of a single block. With `remat`
 # there is little to copy.
-_UNROLL_DEPTH, _COSTLY_UNROLL_DEPTH, _LARGE_ACTIVATION = 4, 24, 2**19
+_UNROLL_DEPTH = 4
+_COSTLY_UNROLL_DEPTH = 24
+_LARGE_ACTIVATION = 2**19
 
 
 def apply_blocks(
@@ -82,7 +84,7 @@ def apply_blocks(
 
     # Layers of one kind are traced once.
     alike = treats_layers_alike(probe)
-    kinds = [(block, alike or n) for n, block in enumerate(blocks)]
+    kinds = [(block, None if alike else n) for n, block in enumerate(blocks)]
     layers: dict[Any, Callable[..., Any]] = {}
     for n, kind in enumerate(kinds):
         if kind not in layers:
@@ -94,8 +96,8 @@ def apply_blocks(
         first: int, carry: tuple[jax.Array, Any], period: Sequence[Any]
     ) -> tuple[tuple[jax.Array, Any], list[Any]]:
         """Neighbouring layers from `first`, each given its parameters, cache index and inputs."""
-        x = carry[0]
-        stacks = list(carry[1])
+        x, stacks = carry
+        stacks = list(stacks)
         reached = []
         for n, (taken, *others) in enumerate(period, first):
             stack = places[n][0]
@@ -143,7 +145,8 @@ def _layer(
     """One block. What its probe saw is returned, since it may have to leave a loop."""
     probe = outer if outer.reached is None else replace(outer, reached=OrderedDict())
     per_layer, key = inputs
-    context = context | {w: value for w, value in per_layer.items() if parts.names(block.apply, w)}
+    named = {word: value for word, value in per_layer.items() if parts.names(block.apply, word)}
+    context = context | named
 
     own = None
     if cache is not None and parts.mixes_time(block, mixer=True):
@@ -227,7 +230,8 @@ class _Weights:
 
         A loop would copy each layer out of a stack, so of a packed stack it gets only the indices.
         """
-        (stack, first), (_, last) = self.places[layers[0]], self.places[layers[-1]]
+        stack, first = self.places[layers[0]]
+        _, last = self.places[layers[-1]]
         if first is None or last is None:
             return self.trees[stack], None
         step = (last - first) // max(len(layers) - 1, 1)
@@ -260,10 +264,9 @@ def _take(stacked: Tree, indices: range) -> Tree:
     def take(leaf: jax.Array) -> jax.Array:
         if len(indices) == 1:
             return leaf[indices[0]]
-        whole = len(indices) == len(leaf)
-        return (
-            leaf if whole else jax.lax.slice_in_dim(leaf, indices[0], indices[-1] + 1, indices.step)
-        )
+        if len(indices) == len(leaf):
+            return leaf
+        return jax.lax.slice_in_dim(leaf, indices[0], indices[-1] + 1, indices.step)
 
     return jax.tree.map(take, stacked)
 

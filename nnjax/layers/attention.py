@@ -163,9 +163,8 @@ class SelfAttention:
         if not self.causal:
             raise NoCacheError("It sees later tokens, so it cannot keep a cache. Set causal=True.")
         slots = min(capacity, ring_slots(self.window)) if self.window else capacity
-        keys, values = (
-            jnp.zeros((batch, slots, self.kv_heads, self.head_dim), dtype) for _ in "kv"
-        )
+        shape = batch, slots, self.kv_heads, self.head_dim
+        keys, values = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
         expires = self.rope_scaling.context if isinstance(self.rope_scaling, LongRoPE) else None
         return KVCache(keys, values, jnp.zeros(batch, jnp.int32), expires_past=expires)
 
@@ -215,9 +214,9 @@ class SelfAttention:
             is_learned = jnp.issubdtype(jnp.result_type(positions), jnp.inexact)
             request = "xla" if is_learned else inherit(self.implementation)
             q, k, v = split_and_rotate(qkv, self.heads, self._angles(qkv, positions), request)
-            return (
-                (self._normed(params, q), self._normed(params, k), v) if norms_last else (q, k, v)
-            )
+            if norms_last:
+                q, k = self._normed(params, q), self._normed(params, k)
+            return q, k, v
         qk, v = self._project_by_head(params, x)  # [batch, time, kv_heads, group + 1 or 1, dim]
         qk = self._normed(params, qk).reshape(*x.shape[:2], -1, self.head_dim)
         if angles := self._angles(qk, positions):
@@ -267,9 +266,8 @@ class SelfAttention:
         norm = partial(ops.rms_norm, epsilon=self.qk_epsilon, implementation=implementation)
         if self.qk_across_heads:
             sides = []
-            for name, side in zip(
-                ("q_norm", "k_norm"), jnp.split(qk, [self.heads], 2), strict=True
-            ):
+            q, k = jnp.split(qk, [self.heads], axis=2)
+            for name, side in (("q_norm", q), ("k_norm", k)):
                 scale = params[name]["scale"] if self.qk_scale else None
                 sides.append(norm(side.reshape(*side.shape[:2], -1), scale).reshape(side.shape))
             return jnp.concatenate(sides, axis=2).astype(qk.dtype)

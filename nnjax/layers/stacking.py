@@ -34,7 +34,8 @@ def init_blocks(blocks: Sequence[Any], key: jax.Array) -> Tree:
     >>> init_blocks([Linear(4, 4)] * 3, jax.random.key(0))["kernel"].shape
     (3, 4, 4)
     """
-    blocks, keys = tuple(blocks), jax.random.split(key, len(blocks))
+    blocks = tuple(blocks)
+    keys = jax.random.split(key, len(blocks))
     places = parameter_places(blocks)
 
     def init_stack(stack: int) -> Tree:
@@ -96,7 +97,8 @@ def stack_name(places: Sequence[Place], stack: int) -> str:
 
 
 def _places(kinds: Iterable[Hashable]) -> tuple[Place, ...]:
-    counts, places = Counter[Hashable](), []
+    counts: Counter[Hashable] = Counter()
+    places = []
     for kind in kinds:
         counts[kind] += 1
         places.append((list(counts).index(kind), counts[kind] - 1))

@@ -104,7 +104,9 @@ def reward_loss(model: Any, *, beta: float = 0.0, temperature: float = 1.0) -> L
     def loss_fn(
         params: Params, batch: Any, key: jax.Array | None = None
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        tokens, mask, rewards = batch["tokens"], batch["mask"], batch["rewards"]
+        tokens = batch["tokens"]
+        mask = batch["mask"]
+        rewards = batch["rewards"]
         scores = grouped_log_probabilities(model, params, tokens, temperature)
         reference = None
         metrics = {"reward": jnp.mean(rewards), "length": jnp.mean(mask.sum(axis=2))}

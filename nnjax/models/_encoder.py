@@ -113,14 +113,10 @@ class Encoder:
         blocks, *keys = jax.random.split(key, 4)
         tables = zip(self._tables.items(), keys, strict=False)
         shared = {"score_fn": self.score_fn.init(key)} if hasattr(self.score_fn, "init") else {}
-        return (
-            shared
-            | {name: table.init(key) for (name, table), key in tables}
-            | {
-                "embedding_norm": self._norm.init(key),
-                "blocks": init_blocks([self._block] * self.depth, blocks),
-            }
-        )
+        params = shared | {name: table.init(own) for (name, table), own in tables}
+        params["embedding_norm"] = self._norm.init(key)
+        params["blocks"] = init_blocks([self._block] * self.depth, blocks)
+        return params
 
     def apply(
         self,

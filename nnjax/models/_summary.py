@@ -25,7 +25,7 @@ class Summary:
 
     def _rows(self) -> list[tuple[str, ...]]:
         total = self.parameters
-        rows = list[tuple[str, ...]]()
+        rows: list[tuple[str, ...]] = []
         for name, leaf in self.leaves.items():
             kind = f"{leaf.dtype}{list(leaf.shape)}"
             share = leaf.size / max(total, 1)
@@ -35,8 +35,12 @@ class Summary:
 
     def __repr__(self) -> str:
         rows = self._rows()
-        a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return "\n".join(f"{w:<{a}}  {x:<{b}}  {y:>{c}}  {z:>{d}}".rstrip() for w, x, y, z in rows)
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligned = [str.ljust, str.ljust, str.rjust, str.rjust]
+        lines = (zip(aligned, row, widths, strict=True) for row in rows)
+        return "\n".join(
+            "  ".join(align(cell, width) for align, cell, width in line).rstrip() for line in lines
+        )
 
 
 def summary(model: Tree) -> Summary:

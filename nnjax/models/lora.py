@@ -69,9 +69,8 @@ class LoRA:
             node = factors
             for step in _factors_path(name):
                 node = node.setdefault(step, {})
-            node["a"] = {
-                "kernel": jax.random.normal(own, (*stack, inputs, self.rank)) * inputs**-0.5
-            }
+            a = jax.random.normal(own, (*stack, inputs, self.rank)) * inputs**-0.5
+            node["a"] = {"kernel": a}
             node["b"] = {"kernel": jnp.zeros((*stack, self.rank, outputs))}
         return {"base": map_named(self.frozen_form, base, is_leaf=is_narrow), "lora": factors}
 

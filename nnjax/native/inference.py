@@ -80,12 +80,13 @@ class InferenceKernels(Library):
         cap: float = 0,
         ring: bool = False,
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Turn, store and attend, as `SelfAttention.apply_cached`: heads, new keys, new values.
+        """Rotate, store and attend, as `SelfAttention.apply_cached`: heads, new keys, new values.
 
         `cap` is a soft cap on the scores, or 0 for none. A position of -1 is padding. In a `ring`,
         a token's slot is its position modulo the capacity.
         """
-        (batch, time, _, dim), (capacity, kv_heads) = qkv.shape, keys.shape[2:4]
+        batch, time, _, dim = qkv.shape
+        capacity, kv_heads = keys.shape[2:4]
         heads = qkv.shape[2] - 2 * kv_heads
         out = jax.ShapeDtypeStruct((batch, time, heads, dim), jnp.float32)
         workspace = self._workspace("attention", batch, time, heads, dim, capacity)

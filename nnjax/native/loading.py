@@ -52,10 +52,10 @@ class Library:
         return found
 
     @staticmethod
-    def buildable_form() -> str:
+    def buildable_instruction_set() -> str:
         """The instruction set that `load` would build for, or a `BackendError` if it could not."""
         find_compiler()
-        return _chosen_form()
+        return _chosen_instruction_set()
 
     def _call(self, kernel: str, results: Any, **options: Any) -> Any:
         return jax.ffi.ffi_call(f"{self.name}-{kernel}", results, **options)
@@ -67,19 +67,19 @@ class Library:
         jax.jit(lambda x: call(x)).lower(x).compile()
 
 
-def _chosen_form() -> str:
+def _chosen_instruction_set() -> str:
     supported = supported_instruction_sets()
-    if (form := os.environ.get("NNJAX_NATIVE") or supported[0]) not in supported:
+    if (name := os.environ.get("NNJAX_NATIVE") or supported[0]) not in supported:
         raise BackendError(
-            f"NNJAX_NATIVE is {form!r}; unset it, or use one of {', '.join(supported)}"
+            f"NNJAX_NATIVE is {name!r}; unset it, or use one of {', '.join(supported)}"
         )
-    return form
+    return name
 
 
 @cache
 def _find(library: Any) -> Any:
     try:
-        return library(_chosen_form())
+        return library(_chosen_instruction_set())
     except BackendError as error:
         logging.getLogger(__name__).info("Without native kernels the CPU is slower: %s.", error)
         return str(error)

@@ -10,7 +10,9 @@ from nnjax._cores import choose_threads
 from nnjax.native.loading import Library, given
 
 # These repeat the C++ source.
-NORM_BLOCK, FLASH_TILE, LARGEST_FLASH_HEAD = 32, 64, 256
+NORM_BLOCK = 32
+FLASH_TILE = 64
+LARGEST_FLASH_HEAD = 256
 MASK_STEPS = (
     *("constant", "of_query", "of_key", "add", "sub", "mul", "min", "max"),
     *("and", "or", "xor", "eq", "lt", "select"),
@@ -42,9 +44,8 @@ class TrainingKernels(Library):
         settings["tiles"] = choose_threads()
         settings |= {name: np.int64(x) for name, x in settings.items() if type(x) is int}
         settings |= {name: np.float32(x) for name, x in settings.items() if type(x) is float}
-        arrays = self._call(kernel, results, input_output_aliases={0: 0} if in_place else {})(
-            *map(given, operands), **settings
-        )
+        call = self._call(kernel, results, input_output_aliases={0: 0} if in_place else {})
+        arrays = call(*map(given, operands), **settings)
         return tuple(None if shape is None else x for shape, x in zip(shapes, arrays, strict=True))
 
 

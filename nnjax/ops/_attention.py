@@ -106,7 +106,8 @@ def describe(
     positions: Any = None,
 ) -> tuple[Visibility, Scoring]:
     """`attention`'s arguments as every implementation reads them."""
-    (batch, queries), keys = q.shape[:2], k.shape[1]
+    batch, queries = q.shape[:2]
+    keys = k.shape[1]
     seen = _visibility(q.shape, k.shape, causal, key_mask, segment_ids, query_positions)
     if positions is None or not rules.uses_indices:
         xp: Any = jnp if any(map(jax.export.is_symbolic_dim, (queries, keys))) else np
@@ -156,7 +157,8 @@ def _whole(
     q: jax.Array, k: jax.Array, v: jax.Array, seen: Visibility, scoring: Scoring
 ) -> jax.Array:
     """Two batched products, with a group's heads as extra rows so that no key is repeated."""
-    (batch, queries, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
+    batch, queries, heads, dim = q.shape
+    _, keys, kv_heads, _ = k.shape
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))  # [batch, heads, time, dim]
     q = q.reshape(batch, kv_heads, -1, dim)
     products = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=wide_dtype(q))

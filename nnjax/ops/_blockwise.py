@@ -135,7 +135,8 @@ def over_cache(
 
     zeros = jnp.zeros_like(qs)
     start = zeros, zeros[..., 0] + flash.LOWEST, zeros[..., 0]
-    out, _ = flash.normalize(*jax.lax.fori_loop(0, -(-filled // size), visit, start))
+    blocks = (filled + size - 1) // size
+    out, _ = flash.normalize(*jax.lax.fori_loop(0, blocks, visit, start))
     return _join(out[None], queries).astype(q.dtype)
 
 
@@ -159,7 +160,7 @@ def backward(size: int, *inputs: Any) -> tuple[Any, ...]:
         walk = Walk.read(route.walks, 0, i)
         # The gradients of k and v are summed transposed: XLA's fast CPU product cannot transpose
         # its left factor, and these two are far smaller than a tile of scores.
-        q_turned, dout_turned = qs[i].swapaxes(2, 3), douts[i].swapaxes(2, 3)
+        q_transposed, dout_transposed = qs[i].swapaxes(2, 3), douts[i].swapaxes(2, 3)
 
         def visit(step: jax.Array, carry: Any) -> Any:
             dq, dk, dv, dlearned = carry
@@ -173,8 +174,8 @@ def backward(size: int, *inputs: Any) -> tuple[Any, ...]:
             dscores = weights * (_dot("qd,kd->qk", douts[i], vs[j]) - deltas[i])
             dproducts, dfloats = pull_back(dscores)
             dq += _dot("qk,kd->qd", dproducts, ks[j])
-            dk = _add_at(dk, j, _dot("dq,qk->dk", q_turned, dproducts.astype(q.dtype)))
-            dv = _add_at(dv, j, _dot("dq,qk->dk", dout_turned, weights.astype(q.dtype)))
+            dk = _add_at(dk, j, _dot("dq,qk->dk", q_transposed, dproducts.astype(q.dtype)))
+            dv = _add_at(dv, j, _dot("dq,qk->dk", dout_transposed, weights.astype(q.dtype)))
             return dq, dk, dv, jax.tree.map(jnp.add, dlearned, dfloats)
 
         start = jnp.zeros_like(qs[0], wide_dtype(q)), *sums

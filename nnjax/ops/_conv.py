@@ -93,7 +93,8 @@ def _pool(x: jax.Array, start: float, join: Any, size: int, stride: int | None) 
             "Pooling expects floats [batch, height, width, channels], "
             f"got {x.dtype}{list(x.shape)}."
         )
-    _check_window(x, (size, size), step := size if stride is None else stride)
+    step = size if stride is None else stride
+    _check_window(x, (size, size), step)
     return jax.lax.reduce_window(x, start, join, (1, size, size, 1), (1, step, step, 1), "VALID")
 
 

@@ -173,7 +173,8 @@ def _only_adds(score: Pairwise) -> bool:
 
 def _call(options: dict[str, Any], *qkv: jax.Array, **arrays: jax.Array) -> jax.Array:
     """On even lengths, without which JAX refuses it a gradient. An added key is hidden."""
-    (batch, queries), keys = qkv[0].shape[:2], qkv[1].shape[1]
+    batch, queries = qkv[0].shape[:2]
+    keys = qkv[1].shape[1]
     for name in arrays.keys() & {"mask", "bias"}:
         wider = jnp.pad(arrays[name], ((0, 0), (0, 0), (0, 0), (0, keys % 2)))
         arrays[name] = jnp.pad(wider, ((0, 0), (0, 0), (0, queries % 2), (0, 0)), mode="edge")

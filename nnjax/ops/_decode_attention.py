@@ -58,7 +58,9 @@ def decode_attention(
     (2, 1, 4, 8)
     """
     if layer is None:
-        k, v, layer = k[None], v[None], 0
+        k = k[None]
+        v = v[None]
+        layer = 0
     _attention.check_shapes(q, *(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in (k, v)))
     if q.shape[1] != 1:
         raise InputError(
@@ -99,7 +101,8 @@ def in_place(
     For a product with each head, XLA on a GPU would transpose the whole cache. So a query gets
     zeros for the other heads' features. That wastes arithmetic, which a step has to spare.
     """
-    (batch, _, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
+    batch, _, heads, dim = q.shape
+    _, keys, kv_heads, _ = k.shape
     devices = math.gcd(model_axis_size(), kv_heads)
     k, v = (x.reshape(batch, keys, devices, -1) for x in (k, v))
     is_own = np.eye(kv_heads // devices, dtype=bool)[:, None, :, None]

@@ -73,7 +73,8 @@ def _jvp(
 
 
 def _replaced(values: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
-    return list((dict(enumerate(values)) | dict(zip(places, new, strict=True))).values())
+    replacements = dict(zip(places, new, strict=True))
+    return [replacements.get(n, value) for n, value in enumerate(values)]
 
 
 # Its first `saved` operands are fixed, and it is linear in the rest.

@@ -50,7 +50,8 @@ def _xla_jvp(
     approximate: bool, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     # The backward pass keeps one array, the slope, instead of each factor of the chain rule.
-    (x,), (dx,) = primals, tangents
+    (x,) = primals
+    (dx,) = tangents
     y, slope = jax.jvp(lambda x: _plain(x, approximate), (x,), (jnp.ones_like(x),))
     return y, slope * dx
 

@@ -77,12 +77,9 @@ def linear(
         )
     request = parse(implementation)
     if request.inherited and request.name not in ("plain", "xla"):
-        bare = activation == "identity" and gate is None
-        if (
-            bare
-            or isinstance(kernel, Adapted)
-            or _fused_linear.obstacle(x, kernel, bias, gate, transposed)
-        ):
+        has_epilogue = activation != "identity" or gate is not None
+        can_fuse = has_epilogue and not isinstance(kernel, Adapted)
+        if not can_fuse or _fused_linear.obstacle(x, kernel, bias, gate, transposed):
             implementation = "auto"
     if isinstance(kernel, Adapted):
         factor = partial(linear, precision=precision, implementation=implementation)

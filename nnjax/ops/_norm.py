@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from nnjax.errors import InputError
 from nnjax.native.inference import library
 from nnjax.ops.choice import Candidate, ForGradients, Native, Operation, Requested
-from nnjax.ops.common import by_rows, is_float32, widen
+from nnjax.ops.common import by_rows, is_float32, normalize, widen
 from nnjax.ops.cpu import norm as cpu_norm
 from nnjax.ops.gpu_kernels import kernels
 from nnjax.ops.kernel_timings import Work
@@ -92,20 +92,21 @@ def _after_adding(
 
 
 def _scaled(
-    normalize: Callable[..., jax.Array],
+    unscaled: Callable[..., jax.Array],
     x: jax.Array,
     scale: Any,
     bias: Any,
     epsilon: float,
     center: bool,
 ) -> jax.Array:
-    y = normalize(widen(x), epsilon, center)
+    y = unscaled(widen(x), epsilon, center)
     y = y if scale is None else y * scale
     return (y if bias is None else y + bias).astype(x.dtype)
 
 
 def _kernel(run: Callable[..., Any], x: jax.Array, *rest: Any, epsilon: float, center: bool) -> Any:
-    (residual, scale, bias), width = rest, x.shape[-1]
+    residual, scale, bias = rest
+    width = x.shape[-1]
     terms = jax.tree.map(lambda term: term.reshape(-1, width), (x, residual))
     affine = 1.0 if scale is None else scale, bias
     vectors = (None if part is None else jnp.broadcast_to(part, (width,)) for part in affine)
@@ -136,14 +137,9 @@ def _mean(x: jax.Array) -> jax.Array:
     return jnp.mean(x, axis=-1, keepdims=True)
 
 
-def _plain(x: jax.Array, epsilon: float, center: bool) -> jax.Array:
-    x = x - _mean(x) if center else x
-    return x * jax.lax.rsqrt(_mean(x * x) + epsilon)
-
-
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _xla(x: jax.Array, epsilon: float, center: bool) -> jax.Array:
-    return _plain(x, epsilon, center)
+    return normalize(x, epsilon, center)
 
 
 @_xla.defjvp
@@ -151,7 +147,8 @@ def _xla_jvp(
     epsilon: float, center: bool, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     # Written in terms of the output, the derivative needs no other full-size array.
-    (x,), (dx,) = primals, tangents
+    (x,) = primals
+    (dx,) = tangents
     x = x - _mean(x) if center else x
     inverse_rms = jax.lax.rsqrt(_mean(x * x) + epsilon)
     y = x * inverse_rms
@@ -162,7 +159,7 @@ def _xla_jvp(
 
 NORM = Operation(
     {
-        "plain": Candidate(partial(_after_adding, partial(_scaled, _plain))),
+        "plain": Candidate(partial(_after_adding, partial(_scaled, normalize))),
         "xla": Candidate(partial(_after_adding, partial(_scaled, _xla))),
         "native": Native(_native_after_adding),
         "native_training": ForGradients(cpu_norm.norm, cpu_norm.obstacle),

@@ -50,7 +50,8 @@ def _xla(x: jax.Array) -> jax.Array:
 @_xla.defjvp
 def _xla_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     # The backward pass keeps only the probabilities, which attention stores anyway.
-    y, (dx,) = _xla(*primals), tangents
+    y = _xla(*primals)
+    (dx,) = tangents
     return y, y * (dx - jnp.sum(y * dx, axis=-1, keepdims=True))
 
 

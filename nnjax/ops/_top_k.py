@@ -48,11 +48,8 @@ def _xla(x: jax.Array, k: int) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.floating):  # XLA would tell the signs of 0 and NaN apart
         x = jnp.where((x == 0) | jnp.isnan(x), jnp.abs(x), x)
     # A CPU selects. An accelerator sorts the whole row for all but the smallest k.
-    if (
-        current_target().platform != "cpu"
-        and x.shape[-1] >= _BLOCKS_FROM * k
-        and x.dtype == "float32"
-    ):
+    sorts = current_target().platform != "cpu"
+    if sorts and x.shape[-1] >= _BLOCKS_FROM * k and x.dtype == "float32":
         return by_blocks(x, k)
     return jax.lax.top_k(x, k)[1]
 

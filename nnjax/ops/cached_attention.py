@@ -4,6 +4,7 @@ A token's slot is its position. But a layer with a window keeps a ring of slots,
 token takes the place of one that has long left the window.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ RING_SLACK = 64  # slots beyond the window: so many tokens can be written ahead,
 
 def ring_slots(window: int) -> int:
     """The size of the ring for a window. The native kernel reads it in blocks of the slack."""
-    return -(-window // RING_SLACK) * RING_SLACK + RING_SLACK
+    return (math.ceil(window / RING_SLACK) + 1) * RING_SLACK
 
 
 class CacheView(NamedTuple):
@@ -92,7 +93,8 @@ def cached_attention(
     implementation: Implementation,
 ) -> tuple[jax.Array, CacheView]:
     """The heads [batch, time, heads, dim], and the cache with the real tokens added."""
-    (batch, time, _, dim), (capacity, kv_heads) = qkv.shape, stored.keys.shape[2:4]
+    batch, time, _, dim = qkv.shape
+    capacity, kv_heads = stored.keys.shape[2:4]
     is_ring = rules.window is not None and capacity == ring_slots(rules.window)
     last = positions if mask is None else jnp.where(mask, positions, -1)
     cap = rules.score_fn.cap if type(rules.score_fn) is SoftCap else 0
@@ -129,7 +131,9 @@ def cached_attention(
     if current_target().platform != "cpu":  # or the whole cache would be widened to match
         q = q.astype(k.dtype)
     if rows is not None:
-        k, v, layer = k[layer, rows][None], v[layer, rows][None], 0
+        k = k[layer, rows][None]
+        v = v[layer, rows][None]
+        layer = 0
     if time == 1 and on_weights is None:
         lengths = jnp.broadcast_to(positions[:, 0] + 1, batch)
         heads = decode_attention(
@@ -170,7 +174,9 @@ def _over_ring(
     if q.shape[1] == 1 and on_weights is None:  # read where it lies
         keys, values, layer, _ = written
         if stored.rows is not None:
-            keys, values, layer = keys[layer, rows][None], values[layer, rows][None], 0
+            keys = keys[layer, rows][None]
+            values = values[layer, rows][None]
+            layer = 0
         by_slot = _by_slot(rules, positions[:, 0].clip(0), size)
         filled = jnp.clip(positions[:, 0] + 1, 1, size)
         options: dict[str, Any] = {"layer": layer, "implementation": implementation} | vars(by_slot)
@@ -210,9 +216,8 @@ def _by_slot(rules: Rules, positions: jax.Array, size: int) -> Rules:
         return near & rules.mask_fn(batch, head, query, key) if rules.mask_fn else near
 
     def score_fn(score: Any, batch: jax.Array, head: jax.Array, _: Any, slot: jax.Array) -> Any:
-        return (
-            rules.score_fn(score, batch, head, *indices(batch, slot)) if rules.score_fn else score
-        )
+        assert rules.score_fn
+        return rules.score_fn(score, batch, head, *indices(batch, slot))
 
     return replace(rules, window=None, mask_fn=mask_fn, score_fn=rules.score_fn and score_fn)
 

@@ -44,9 +44,9 @@ class Implementation:
         return f"{self.name}:{self.tiling}" if self.tiling else self.name
 
     def __eq__(self, other: object) -> bool:
-        return (
-            vars(self) == vars(other) if isinstance(other, Implementation) else str(self) == other
-        )
+        if isinstance(other, Implementation):
+            return vars(self) == vars(other)
+        return str(self) == other
 
     def __hash__(self) -> int:
         return hash(str(self))
@@ -232,6 +232,7 @@ class Operation:
         target: Target,
         obstacle: Callable[[str], str | None],
     ) -> tuple[Implementation, str]:
+        """`auto` takes a CPU kernel that can run; then timings decide; then the table's order."""
         if request.name == "auto":
             for_gpu = [name for name, candidate in self.table.items() if candidate.needs_gpu]
             for name, candidate in self.table.items():

@@ -37,6 +37,13 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(wide_dtype(x))
 
 
+def normalize(x: jax.Array, epsilon: float, center: bool) -> jax.Array:
+    """The definition of RMSNorm, and with `center` of LayerNorm, before any scale."""
+    if center:
+        x = x - jnp.mean(x, axis=-1, keepdims=True)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
+
+
 def is_float32(x: Any, shape: tuple[int, ...]) -> bool:
     """Whether a native kernel can take `x` for an operand of this shape."""
     return jnp.shape(x) == shape and jnp.result_type(x) == jnp.float32

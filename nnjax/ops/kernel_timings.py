@@ -37,7 +37,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Timing:
+class KernelTiming:
     """The implementations that gave right results for some work on one kind of device."""
 
     device: str
@@ -47,7 +47,7 @@ class Timing:
 
 
 def jax_series() -> str:
-    """As in `Timing`."""
+    """As in `KernelTiming`."""
     return "{}.{}".format(*jax.__version_info__)
 
 
@@ -59,7 +59,7 @@ def user_file() -> Path:
 def ranking(work: Work, device: str) -> list[str]:
     """The implementations for the nearest work that was timed, fastest first."""
 
-    def distance(record: Timing) -> float:
+    def distance(record: KernelTiming) -> float:
         return abs(math.log2(record.work.size / max(work.size, 1)))
 
     for records in _known(user_file()):
@@ -77,7 +77,7 @@ def ranking(work: Work, device: str) -> list[str]:
 
 
 @cache
-def _known(path: Path) -> tuple[list[Timing], ...]:
+def _known(path: Path) -> tuple[list[KernelTiming], ...]:
     """Read once, since a function that is already compiled would not see a change."""
     try:
         return read(path), read(_SHIPPED)
@@ -86,7 +86,7 @@ def _known(path: Path) -> tuple[list[Timing], ...]:
         return (read(_SHIPPED),)
 
 
-def read(path: Path) -> list[Timing]:
+def read(path: Path) -> list[KernelTiming]:
     """The records in a file, or none if there is no file."""
     try:
         stored = json.loads(path.read_bytes())
@@ -104,14 +104,16 @@ def read(path: Path) -> list[Timing]:
         ) from None
 
 
-def _parse(device: str, jax: str, work: dict, microseconds: dict) -> Timing:
+def _parse(device: str, jax: str, work: dict, microseconds: dict) -> KernelTiming:
     parsed = Work(**work)
     if not all(isinstance(number, int) and number > 0 for number in (parsed.width, parsed.size)):
         raise ValueError("a width or a size is not a positive whole number")
-    return Timing(device, jax, parsed, {name: float(time) for name, time in microseconds.items()})
+    return KernelTiming(
+        device, jax, parsed, {name: float(time) for name, time in microseconds.items()}
+    )
 
 
-def save(new: Sequence[Timing]) -> None:
+def save(new: Sequence[KernelTiming]) -> None:
     """Add records to the user's file. Each replaces an older one for the same work."""
     from filelock import FileLock
 

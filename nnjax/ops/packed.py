@@ -1,5 +1,6 @@
 """A weight matrix stored for inference: in fewer bits, and in the order in which it is read."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -60,9 +61,8 @@ class Packed:
         stored = _numbers(self.values).transpose(1, 3, 0, 2).reshape(-1, panels * panel)
         if self.scales is not None:
             scales = _widen(self.scales).swapaxes(0, 1).reshape(-1, 1, panels * panel)
-            stored = (stored.reshape(len(scales), -1, panels * panel) * scales).reshape(
-                stored.shape
-            )
+            groups = stored.reshape(len(scales), -1, panels * panel)
+            stored = (groups * scales).reshape(stored.shape)
         matrix = stored[: self.inputs]
         if self.repeated is not None:
             matrix = matrix.at[self.repeated].add(stored[-GROUP:])
@@ -103,14 +103,15 @@ def pack(
     if layout:
         together = {"f32": 1, "bf16": 2, "int8": layout.int8_step, "int4": 4}
         panel, step = layout.panel, together[weight_format]
-    panels, padded = -(-outputs // panel), GROUP * (-(-inputs // GROUP) + (repeated is not None))
+    panels = math.ceil(outputs / panel)
+    padded = GROUP * math.ceil(inputs / GROUP) + (0 if repeated is None else GROUP)
     dtype = _DTYPES[weight_format]
     in_a_byte = 2 if weight_format == "int4" else 1
     values = empty((panels, padded // step // in_a_byte, panel, step), dtype)
     group = {"int8": GROUP, "int4": int4.GROUP}.get(weight_format)
     scales = empty((panels, padded // group, panel), np.uint16) if group else None
 
-    count = -(-_AT_ONCE // (panel * inputs))
+    count = math.ceil(_AT_ONCE / (panel * inputs))
     for first in range(0, panels, count):
         these = slice(first, first + count)
         part = np.zeros((padded, len(values[these]) * panel), np.float32)

@@ -52,10 +52,8 @@ def compiling_for(backend: Backend) -> Iterator[None]:
         stack.enter_context(backend.as_target())
         if backend.absent_bytes and (card := card_of(backend.devices[0].device_kind)):
             stack.callback(NO_DEVICE.reset, NO_DEVICE.set(True))
-            if jax.__version_info__ >= (
-                0,
-                11,
-            ):  # Mosaic asks the default device, or assumes an H100
+            # Mosaic asks the default device, or assumes an H100.
+            if jax.__version_info__ >= (0, 11):
                 from jax.experimental.mosaic.gpu import core, utils
 
                 stack.enter_context(
@@ -83,10 +81,8 @@ def _self_test(card: Card) -> None:
         if wrong := [name for name, capability in seen.items() if capability != card.capability]:
             raise LookupError(f"the {wrong[0]} is {seen[wrong[0]]}")
         matrix = 4 * square.size
-        if (report.gemms, report.argument_bytes) != (
-            1,
-            2 * matrix,
-        ) or report.moved_bytes < 3 * matrix:
+        counted = report.gemms == 1 and report.argument_bytes == 2 * matrix
+        if not counted or report.moved_bytes < 3 * matrix:
             raise LookupError("a product went unseen")
     except Exception as error:
         cause = str(error).partition("\n")[0].rstrip(".")
@@ -117,7 +113,8 @@ def _load_plugin() -> None:
 
 @cache
 def _backend(card: Card, count: int) -> Backend:
-    (major, minor), kib = card.capability, 1024
+    major, minor = card.capability
+    kib = 1024
     features = " feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     chip: dict[str, Any] = {
         "name": f'"{card.kind}"',

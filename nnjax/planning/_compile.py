@@ -106,8 +106,11 @@ def plan_step(
     backend, sharded = take_devices(gpu, devices, placement, model, loss_fn)
 
     def begin(params: Tree, model_state: Tree) -> Any:
-        options: dict[str, Any] = {"frozen": frozen, "loss_scaling": loss_scaling}
-        return params, init_state(params, optimizer, jax.random.key(0), model_state, **options)
+        key = jax.random.key(0)
+        state = init_state(
+            params, optimizer, key, model_state, frozen=frozen, loss_scaling=loss_scaling
+        )
+        return params, state
 
     params, state = jax.eval_shape(begin, params, model_state)
     layout = state_layout(params, state, backend, sharded)

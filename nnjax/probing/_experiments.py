@@ -99,12 +99,11 @@ def patching_sweep(
             along = jax.lax.broadcasted_iota(jnp.int32, old.shape, axis % old.ndim)
             return jnp.where(along == entry, new, old)
 
-        features = features_of(
-            model, params, tokens, probe=start_probe(patch={point: patch}), **options
-        )
-        return metric(
-            logits_of(model, params, features if position is None else features[:, position])
-        )
+        patching = start_probe(patch={point: patch})
+        features = features_of(model, params, tokens, probe=patching, **options)
+        if position is not None:
+            features = features[:, position]
+        return metric(logits_of(model, params, features))
 
     def sweep(point: str) -> jax.Array:
         if axis is None:

@@ -11,16 +11,18 @@ from nnjax._tree import Params
 from nnjax.evaluation import Result
 from nnjax.inference import TextSession
 from nnjax.recipes._objectives import own_weights
-from nnjax.recipes._plan import Plan
+from nnjax.recipes._plan import RunPlan
 from nnjax.recipes.job import Watcher
 
 
 class BeforeAndAfter:
     """The first scores are saved with the run, so a resumed one still compares with its start."""
 
-    def __init__(self, plan: Plan, watcher: Watcher, stored: Any) -> None:
+    def __init__(self, plan: RunPlan, watcher: Watcher, stored: Any) -> None:
         assert plan.job.task
-        self._plan, self._watcher, self._task = plan, watcher, plan.job.task
+        self._plan = plan
+        self._watcher = watcher
+        self._task = plan.job.task
         examples = json.dumps(
             [self._task.metric, [x.content for x in self._task.examples]], default=repr
         )

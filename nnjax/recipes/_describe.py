@@ -5,14 +5,17 @@ import jax
 from nnjax import ops
 from nnjax._paths import is_url, name_of
 from nnjax._tree import Params, Tree
-from nnjax.recipes._plan import Plan, decoder_of
+from nnjax.recipes._plan import RunPlan, decoder_of
 from nnjax.recipes.job import Watcher
 
 _MANY_PASSES = 20
 
 
-def describe(plan: Plan, fixed: Params, watcher: Watcher) -> None:
-    job, recipe, data, cost = plan.job, plan.recipe, plan.data, plan.cost
+def describe(plan: RunPlan, fixed: Params, watcher: Watcher) -> None:
+    job = plan.job
+    recipe = plan.recipe
+    data = plan.data
+    cost = plan.cost
     source = job.texts[0] if job.texts else "Python's language reference"
     source = name_of(source) if is_url(source) else source
     more = f" and {len(job.texts) - 1} more" if len(job.texts) > 1 else ""
@@ -53,7 +56,7 @@ def describe(plan: Plan, fixed: Params, watcher: Watcher) -> None:
         )
 
 
-def _objective(plan: Plan) -> str:
+def _objective(plan: RunPlan) -> str:
     job, recipe = plan.job, plan.recipe
     if job.teacher:
         return f"from {job.teacher}, at temperature {recipe.temperature:g}"
@@ -66,7 +69,7 @@ def _objective(plan: Plan) -> str:
     return f"by GRPO{held}; {answers} to each prompt, read {asked}"
 
 
-def _kernels(plan: Plan, fixed: Params) -> str:
+def _kernels(plan: RunPlan, fixed: Params) -> str:
     """Each operation's implementation. A named one that cannot run raises here."""
 
     def micro_batch(leaf: Tree) -> jax.ShapeDtypeStruct:

@@ -114,7 +114,7 @@ class Rewards(NextToken):
         return draw
 
     def describe(self, val_loss: float) -> str:
-        return f"held-out reward {0 - val_loss:.4f}"
+        return f"held-out reward {-val_loss:z.4f}"
 
     def example_batch(self) -> Tree:
         rollouts = self._rollouts("f32")

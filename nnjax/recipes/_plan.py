@@ -26,13 +26,13 @@ from nnjax.recipes.datasets import Dataset, Reading, read_dataset
 from nnjax.recipes.job import TrainingJob, Watcher
 from nnjax.recipes.recipe import Recipe
 from nnjax.runtime import Backend
-from nnjax.runtime.cluster import largest
+from nnjax.runtime.cluster import largest, smallest
 
 _LONGEST_NEW_CONTEXT = 2048  # to which a new model's grows unasked
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """`job` has every choice filled in, and `recipe` has a context that the model allows."""
 
     job: TrainingJob
@@ -48,7 +48,7 @@ class Plan:
     @property
     def whole(self) -> bool:
         """Whether this process holds every weight."""
-        return not self.job.mesh.shards and self.backend.share[1] == 1
+        return not self.job.mesh.shards and self.backend.process_count == 1
 
     @property
     def frozen(self) -> tuple[str, ...]:
@@ -66,20 +66,22 @@ class Start(NamedTuple):
     """Weights that are yet to be put on the devices."""
 
     loaded: formats.Loaded | None  # the checkpoint or the pretrained model
-    fixed: Params  # the subtrees that `Plan.fixed` names
+    fixed: Params  # the subtrees that `RunPlan.fixed` names
 
 
 def make_plan(
     job: TrainingJob, backend: Backend, watcher: Watcher, *, trains: bool = True
-) -> tuple[Plan, Start]:
+) -> tuple[RunPlan, Start]:
     """The plan, and the weights that it starts from.
 
     Unless it `trains`, it need not fit, and a pretrained model's weights are not read.
     """
     if job.recipe.weights != "f32" and job.mesh.model > 1:
         raise InputError("A model axis cannot split narrow weights. Use --placement fsdp or data.")
-    if job.mesh.shards and backend.share[1] > 1 and not is_url(job.out):
+    if job.mesh.shards and backend.process_count > 1 and not is_url(job.out):
         sharded_leaves.orbax()  # now, and not when the first save is due
+
+    # The weights that exist already, which limit the context.
     recipe = job.recipe
     start = _start.starting_point(job, backend, watcher, trains)
     tuned = start and _start.tuned(start.model, recipe)
@@ -96,7 +98,8 @@ def make_plan(
     chatted = bool(
         start and start.tokenizer and was_taught_to_chat(start.tokenizer, start.metadata)
     )
-    if asks := recipe.objective in ("dpo", "grpo"):
+    has_prompts = recipe.objective in ("dpo", "grpo")
+    if has_prompts:
         job = replace(job, chat=chatted if job.chat is None else job.chat)
     if recipe.objective == "grpo":  # before the context grows, on which the default depends
         recipe = replace(recipe, max_tokens=recipe.answer_tokens)
@@ -104,6 +107,7 @@ def make_plan(
 
     precision = job.precision or sizing.choose_precision(backend)
 
+    # The data. Long conversations may grow the context, as far as the memory allows.
     def devices(model: Decoder | LoRA, cost: sizing.Cost) -> int:
         if job.devices:
             return job.devices
@@ -117,14 +121,16 @@ def make_plan(
         cost = sizing.estimate(recipe, model)
         where = runtime.select_backend(backend, devices(model, cost))
         context = sizing.choose_context(recipe, decoder_of(model), cost, where, job, needed)
-        return -largest(-int(min(context, longest)), backend)  # what the smallest machine allows
+        return smallest(int(min(context, longest)), backend)  # what every machine allows
 
-    reading = Reading(job, recipe, backend.share, watcher, row_length, asks and bool(job.chat))
+    chats = has_prompts and bool(job.chat)
+    reading = Reading(job, recipe, backend.share, watcher, row_length, chats)
     known = start or teacher  # a new student takes its teacher's tokenizer
     data = read_dataset(reading, known.tokenizer if known else None)
     if data.context > recipe.context:
         recipe = replace(recipe, context=data.context)
         job = replace(job, recipe=recipe)
+    # The model, and where it runs.
     model = tuned or recipe.model(data.tokenizer.vocab_size)
     model = _running(model, job, recipe.dropout)
 
@@ -135,6 +141,7 @@ def make_plan(
     sizing.check_batch(recipe, backend)
     if trains:
         sizing.check_fits(recipe, decoder_of(model), cost, backend, job)
+    # What its checkpoints will say of their source.
     metadata = start.metadata if start else {}
     names = ["dtype", "family", *(["source", "quantization"] if recipe.lora else [])]
     kept = {name: metadata[name] for name in names if name in metadata}
@@ -143,7 +150,7 @@ def make_plan(
     objective = OBJECTIVES[recipe.objective](
         job, recipe, model, data, backend, teacher and teacher.model
     )
-    plan = Plan(job, recipe, model, data, backend, cost, kept, objective, tuple(fixed))
+    plan = RunPlan(job, recipe, model, data, backend, cost, kept, objective, tuple(fixed))
     return plan, Start(start, fixed)
 
 
@@ -157,7 +164,7 @@ def _going_on(job: TrainingJob, recipe: Recipe, step: int) -> tuple[TrainingJob,
 
 def _keeps_base(job: TrainingJob, source: str | None, backend: Backend) -> bool:
     """A commit on the hub never changes, but a folder may be moved or written to."""
-    can_leave_out = source is not None and not job.mesh.shards and backend.share[1] == 1
+    can_leave_out = source is not None and not job.mesh.shards and backend.process_count == 1
     if job.keep_base is False and not can_leave_out:
         if job.resumes:
             return True
@@ -201,7 +208,7 @@ def _require_agreement(job: TrainingJob, data: Dataset, backend: Backend) -> Non
         "resumes": job.resumes,
     }
     mark = zlib.crc32(json.dumps(settings).encode()) >> 1
-    if largest(mark, backend) != -largest(-mark, backend):
+    if largest(mark, backend) != smallest(mark, backend):
         raise InputError(
             "The processes differ in their text or their settings. "
             "Give each the same command, but for --process."

@@ -4,7 +4,10 @@ import math
 from typing import Any
 
 _WIDTH, _HEIGHT = 720, 400
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 690, 44, 348
+_LEFT = 64
+_RIGHT = 690
+_TOP = 44
+_BOTTOM = 348
 _SERIES = {
     "loss": ("training batch", "#2b6cb0"),
     "val_loss": ("held-out sample", "#c05621"),

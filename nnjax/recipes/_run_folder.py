@@ -65,9 +65,9 @@ def holding_the_folder(job: TrainingJob, backend: Backend, overwrite: bool) -> I
         if is_url(job.out):
             folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         try:
-            if not backend.share[0] and is_url(job.out):
+            if backend.process_index == 0 and is_url(job.out):
                 folder = _claim_bucket(job, folder.local, overwrite)
-            elif not backend.share[0]:
+            elif backend.process_index == 0:
                 stack.enter_context(folders.claim(job.out))
                 _require_free(job, overwrite)
                 folders.require_ours(job.out / folders.BEST)

@@ -79,7 +79,8 @@ def open_teacher(job: TrainingJob, start: formats.Loaded | None) -> tuple[format
             f"The teacher {job.teacher} has another vocabulary than the model: {token}. "
             "Choose one of the same family, or train a new student by leaving --from out."
         )
-    if job.teacher_crc32 not in (None, crc := checksum(params)):
+    crc = checksum(params)
+    if job.teacher_crc32 not in (None, crc):
         raise InputError(
             f"The teacher {job.teacher} is not the one that {job.out} learned from. "
             "Put that back, or name its new place with --teacher."
@@ -97,7 +98,7 @@ def reference(job: TrainingJob, start: formats.Loaded | None) -> Params:
     if job.resumes:
         if "reference" not in start.state and not job.recipe.lora:
             raise damaged_run(job.out, "it lists no reference")
-        return {name: start.state.pop(name) for name in ["reference"] if name in start.state}
+        return {"reference": start.state.pop("reference")} if "reference" in start.state else {}
     if job.recipe.lora and not isinstance(start.model, LoRA):
         return {}
     params = parameter_shapes(start.model) if start.params is None else start.params

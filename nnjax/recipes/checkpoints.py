@@ -8,7 +8,7 @@ from nnjax._tree import Tree
 from nnjax.errors import CheckpointError
 from nnjax.formats import folders
 from nnjax.recipes._objectives import own_weights
-from nnjax.recipes._plan import Plan
+from nnjax.recipes._plan import RunPlan
 from nnjax.recipes._plot import loss_plot
 from nnjax.recipes._run_folder import RunFolder, best_record
 from nnjax.recipes.job import Watcher, new_run_id
@@ -24,9 +24,12 @@ class Checkpoints:
     """Saves a run. The best weights are those with the lowest loss on the held-out sample."""
 
     def __init__(
-        self, plan: Plan, folder: RunFolder, step: int, watcher: Watcher, counts: Counts
+        self, plan: RunPlan, folder: RunFolder, step: int, watcher: Watcher, counts: Counts
     ) -> None:
-        self._plan, self._folder, self._watcher, self._counts = plan, folder, watcher, counts
+        self._plan = plan
+        self._folder = folder
+        self._watcher = watcher
+        self._counts = counts
         self.latest, self.best = plan.job.out, plan.job.out / folders.BEST
         self.latest_step = step
         # A run that was to replace this one may have left its own best, and so may other data.
@@ -69,7 +72,7 @@ class Checkpoints:
 
     def write(self, name: str, text: str) -> None:
         """A file beside the checkpoint. Its failure costs no more than itself."""
-        if self._plan.backend.share[0]:
+        if self._plan.backend.process_index > 0:
             return
         try:
             folders.write(self._folder.local / name, lambda path: path.write_text(text, "utf-8"))

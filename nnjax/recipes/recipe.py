@@ -69,7 +69,10 @@ class Recipe:
         object.__setattr__(self, "frozen", tuple(self.frozen))  # JSON gives a list
         object.__setattr__(self, "stop", tuple(check_stops(self.stop)))
         check_choice("objective", self.objective, OBJECTIVES)
-        check_number("beta", self.beta, **{"above" if self.objective == "dpo" else "at_least": 0})
+        if self.objective == "dpo":
+            check_number("beta", self.beta, above=0)
+        else:
+            check_number("beta", self.beta, at_least=0)
         check_number("temperature", self.temperature, above=0)
         check_int("group", self.group, low=2)
         check_int("max_tokens", 1 if self.max_tokens is None else self.max_tokens)

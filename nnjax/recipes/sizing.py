@@ -59,7 +59,7 @@ def choose_devices(
     """As many as will help."""
     is_large = backend.name == "cpu" and cost.parameters > _HOST_SPLIT_PARAMETERS
     if (natively or is_large) and not mesh.shards:
-        return backend.share[1]
+        return backend.process_count
     return most_devices(recipe, backend, mesh)
 
 
@@ -71,12 +71,12 @@ def trains_natively(recipe: Recipe, model: Decoder, backend: Backend, precision:
             ops.linear, precision=precision, implementation=inherit(model.implementation)
         )
         made = ops.explain(product, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes))
-    return backend.share[1] == 1 and made[0].implementation == "native_training"
+    return backend.process_count == 1 and made[0].implementation == "native_training"
 
 
 def most_devices(recipe: Recipe, backend: Backend, mesh: Placement) -> int:
     """The most that can share a batch equally, with as many from each process."""
-    least = backend.share[1] * mesh.model
+    least = backend.process_count * mesh.model
     counts = range(least, len(backend.devices) + 1, least)
     return max((n for n in counts if recipe.batch % (n // mesh.model) == 0), default=least)
 
@@ -122,7 +122,7 @@ def choose_context(
     """The recipe's context, grown towards `needed` as far as the model and the memory allow."""
     count = len(backend.devices)
     memory = device_memory(backend)
-    context = min(-(-needed // _CONTEXT_STEP) * _CONTEXT_STEP, model.context)
+    context = min(math.ceil(needed / _CONTEXT_STEP) * _CONTEXT_STEP, model.context)
     while memory and context > recipe.context:
         state, rows = _least_bytes(replace(recipe, context=context), model, cost, job, count)
         if _STATE_MARGIN * state + _ROWS_MARGIN * rows <= memory:

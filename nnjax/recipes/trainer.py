@@ -29,7 +29,7 @@ from nnjax.recipes._before_and_after import BeforeAndAfter
 from nnjax.recipes._describe import describe
 from nnjax.recipes._divergence import DivergedError, Divergence
 from nnjax.recipes._objectives import own_weights
-from nnjax.recipes._plan import Plan, Start, decoder_of, make_plan
+from nnjax.recipes._plan import RunPlan, Start, decoder_of, make_plan
 from nnjax.recipes._plot import drawable
 from nnjax.recipes._run_folder import RunFolder, holding_the_folder
 from nnjax.recipes.checkpoints import SCORES, Checkpoints
@@ -88,16 +88,22 @@ class _Trainer:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: RunPlan,
         weights: Start,
         folder: RunFolder,
         watcher: Watcher,
         save_every: int | None,
     ) -> None:
         describe(plan, weights.fixed, watcher)
-        self.start, self.fixed, start = weights.loaded, weights.fixed, weights.loaded
-        self.plan, self.watcher, self.save_every = plan, watcher, save_every
-        self.job, self.recipe, self.backend = plan.job, plan.recipe, plan.backend
+        start = weights.loaded
+        self.start = start
+        self.fixed = weights.fixed
+        self.plan = plan
+        self.watcher = watcher
+        self.save_every = save_every
+        self.job = plan.job
+        self.recipe = plan.recipe
+        self.backend = plan.backend
         self.sharded, self.objective = plan.job.mesh.shards, plan.objective
         self.small = self.backend.name == "cpu" and plan.cost.parameters < _SMALL_PARAMETERS
         self.counts = Counts()
@@ -116,7 +122,9 @@ class _Trainer:
 
     def train(self, last_step: int, logs: list[Callable[[Run], object]]) -> tuple[Params, Outcome]:
         """Train and save. A signal ends the run after the step in progress."""
-        job, recipe, cost = self.job, self.recipe, self.plan.cost
+        job = self.job
+        recipe = self.recipe
+        cost = self.plan.cost
         precision = str(job.precision)
         saved = self.saved
         if last_step < saved.latest_step:
@@ -182,7 +190,7 @@ class _Trainer:
             context=recipe.context,
             backend=self.backend.name,
             devices=len(self.backend.devices),
-            processes=self.backend.share[1],
+            processes=self.backend.process_count,
             placement=job.placement,
             precision=precision,
             step_seconds=run.step_seconds,
@@ -261,7 +269,9 @@ class _Trainer:
 
     def _initialize(self) -> tuple[Params, jax.Array | None, Tree]:
         """Parameters on the devices, a key and a state. The host's copy is let go."""
-        model, start, self.start = self.plan.model, self.start, None
+        model = self.plan.model
+        start = self.start
+        self.start = None
         is_new = not (start and isinstance(start.model, LoRA))  # of an adapter
         # One device can make whole weights alone, and its program compiles sooner.
         where = self.backend if self.sharded or start else runtime.select_backend(self.backend, 1)
@@ -279,8 +289,13 @@ class _Trainer:
         def initialize(base: Params | None, seed: jax.Array) -> tuple[Params, jax.Array]:
             # A program that calls model.init(jax.random.key(seed)) starts from the same weights.
             key = jax.random.key(seed)
-            params = model.adapt(base, key) if isinstance(model, LoRA) and base and is_new else base
-            return params or model.init(key), jax.random.key(~seed)
+            if not base:
+                params = model.init(key)
+            elif isinstance(model, LoRA) and is_new:
+                params = model.adapt(base, key)
+            else:
+                params = base
+            return params, jax.random.key(~seed)
 
         layout = where.sharded(self.plan.cost.shapes) if self.sharded else where.replicated
         params, key = jax.jit(
@@ -292,7 +307,8 @@ class _Trainer:
         return params, key, None
 
     def _fixed_weights(self) -> Params:
-        fixed, self.fixed = self.fixed, {}
+        fixed = self.fixed
+        self.fixed = {}
         with runtime.batch(self.backend, counts=self.counts) as boundary:
             return dict(boundary.put(fixed, sharded=self.sharded))
 
@@ -305,8 +321,10 @@ class _Trainer:
         self.next_save = time.monotonic() + _SAVE_SECONDS
 
     def _log(self, run: Run, last_step: int) -> None:
-        self.reached, first = run, self.job.first_step
-        row, steps = run.history[-1], self.recipe.steps - first
+        self.reached = run
+        row = run.history[-1]
+        first = self.job.first_step
+        steps = self.recipe.steps - first
         previous = self.history[-1]["step"] if self.history else 0
         self.history.append({"step": run.step, "loss": row["loss"]})
         if (run.step - first) * _PROBES // steps > (previous - first) * _PROBES // steps:

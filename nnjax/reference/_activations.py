@@ -111,7 +111,8 @@ def gelu(x: ArrayLike, *, approximate: bool = False) -> Result:
     if approximate:
         c = math.sqrt(2 / math.pi)
         t = np.tanh(c * (x + 0.044715 * x**3))
-        share, density = (1 + t) / 2, (1 - t**2) / 2 * c * (1 + 3 * 0.044715 * x**2)
+        share = (1 + t) / 2
+        density = (1 - t**2) / 2 * c * (1 + 3 * 0.044715 * x**2)
     else:
         share = np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
         density = np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)

@@ -44,8 +44,11 @@ def attention(
     >>> out.ravel().tolist()
     [2.0, 3.0]
     """
-    q, k, v = f64(q), f64(k), f64(v)
-    (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
+    q = f64(q)
+    k = f64(k)
+    v = f64(v)
+    batch, queries, heads, _ = q.shape
+    _, keys, kv_heads, _ = k.shape
     in_time = np.tri(queries, keys, keys - queries if causal else keys, bool)
     present = np.ones((batch, keys), bool) if key_mask is None else np.asarray(key_mask, bool)
     visible = in_time & present[:, None, :]
@@ -61,14 +64,16 @@ def attention(
     out, tape = np.zeros_like(q), []
     for b, h in np.ndindex(batch, heads):
         own, shared = np.s_[b, :, h], np.s_[b, :, h // (heads // kv_heads)]
-        seen = visible[b] & (
-            True if mask_fn is None else np.asarray(mask_fn(b, h, q_index, k_index))
-        )
+        seen = visible[b]
+        if mask_fn is not None:
+            seen = seen & np.asarray(mask_fn(b, h, q_index, k_index))
         out[own], through_the_head = _head(q[own], k[shared], v[shared], seen, scale, cap)
         tape.append((own, shared, through_the_head))
 
     def backward(dout: Array) -> tuple[Array, Array, Array]:
-        dq, dk, dv = np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
+        dq = np.zeros_like(q)
+        dk = np.zeros_like(k)
+        dv = np.zeros_like(v)
         for own, shared, through_the_head in tape:
             dq[own], dk_head, dv_head = through_the_head(f64(dout)[own])
             dk[shared] += dk_head  # whatever is shared adds up its users' gradients

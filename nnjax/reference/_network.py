@@ -61,11 +61,10 @@ class Network:
 
         self.params: Params = {}
         for n, (shape, name) in enumerate(zip(pairwise(sizes), self.activations, strict=True)):
-            gated = name in GATES
-            layer = (
-                {"value": weights(*shape), "gate": weights(*shape)} if gated else weights(*shape)
-            )
-            self.params[f"layer_{n}"] = layer
+            if name in GATES:
+                self.params[f"layer_{n}"] = {"value": weights(*shape), "gate": weights(*shape)}
+            else:
+                self.params[f"layer_{n}"] = weights(*shape)
         self.velocity: Params = _each_array(np.zeros_like, self.params)
 
     def predict(self, x: ArrayLike) -> Array:
@@ -77,7 +76,8 @@ class Network:
         check_training(self.activations[-1], self.loss)
         outputs, tape = self._forward(x)
         loss, backward = LOSSES[self.loss](outputs, y)
-        (dx,), grads = backward(1.0), {}
+        (dx,) = backward(1.0)
+        grads = {}
         for name in reversed(tape):
             dx, grads[name] = tape[name](dx)
         return float(loss), grads

@@ -28,10 +28,11 @@ def layer_activations(sizes: Sequence[int], activations: str | Sequence[str]) ->
         raise InputError(f"sizes must give the inputs and at least one layer, got {list(sizes)}.")
     for size in sizes:
         check_int("each size", size)
-    single = isinstance(activations, str)
-    for name in [activations] if single else activations:
+    for name in [activations] if isinstance(activations, str) else activations:
         check_choice("an activation", name, ACTIVATIONS | GATES)
-    names = (str(activations),) * (len(sizes) - 2) + ("identity",) if single else tuple(activations)
+    if isinstance(activations, str):
+        return (activations,) * (len(sizes) - 2) + ("identity",)
+    names = tuple(activations)
     if len(names) != len(sizes) - 1:
         raise InputError(f"{len(sizes) - 1} layers need as many activations, got {len(names)}.")
     return names

@@ -60,7 +60,8 @@ class Boundary:
         Let those go before their source is donated.
         """
         self._require_open()
-        self._fetches.append((handle := Fetched(), tree, copy))
+        handle = Fetched()
+        self._fetches.append((handle, tree, copy))
         return handle
 
     def wait(self, tree: Tree) -> None:
@@ -74,7 +75,9 @@ class Boundary:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         fetches, waits = self._fetches, self._waits
-        self._fetches, self._waits, self._open = [], [], False
+        self._fetches = []
+        self._waits = []
+        self._open = False
         if error_type is not None:
             return
         arrays = []
@@ -100,7 +103,7 @@ class Boundary:
 
     def _put(self, name: str, leaf: Any, split: bool, sharded: bool) -> jax.Array:
         is_array = isinstance(leaf, jax.Array)
-        spread = self.backend.share[1] > 1
+        spread = self.backend.process_count > 1
         if is_array and spread and leaf.is_fully_addressable:  # it joins the job through the host
             if is_key(leaf):
                 bits = self._put(name, jax.random.key_data(leaf), split, False)
@@ -119,7 +122,8 @@ class Boundary:
         self, array: np.ndarray, sharding: Sharding | None = None, own_rows: bool = False
     ) -> jax.Array:
         """Upload an array that nobody will write again, since a CPU may use it where it lies."""
-        sharding, (_, processes) = sharding or self.backend.replicated, self.backend.share
+        sharding = sharding or self.backend.replicated
+        processes = self.backend.process_count
         self.counts.uploads += 1
         self.counts.upload_bytes += array.nbytes
         if processes == 1:

@@ -4,7 +4,7 @@ import re
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 from typing import Any
 
@@ -49,7 +49,7 @@ class Backend:
         count = len(self.devices)
         kind = self.devices[0].device_kind
         what = "host device" if self.name == "cpu" else kind
-        what += f" in {self.share[1]} processes" if self.share[1] > 1 else ""
+        what += f" in {self.process_count} processes" if self.process_count > 1 else ""
         return f"{self.name} ({count} x {what})" + (f"; {self.reason}" if self.reason else "")
 
     @cached_property
@@ -64,6 +64,16 @@ class Backend:
         """This process's number, and how many processes the devices belong to."""
         processes = sorted({device.process_index for device in self.devices})
         return processes.index(self.local_devices[0].process_index), len(processes)
+
+    @property
+    def process_index(self) -> int:
+        """This process's number among those of the devices. The first writes a run's files."""
+        return self.share[0]
+
+    @property
+    def process_count(self) -> int:
+        """How many processes the devices belong to."""
+        return self.share[1]
 
     @property
     def multiplies_bf16(self) -> bool:
@@ -194,16 +204,15 @@ def select_backend(backend: str | Backend = "auto", devices: int | None = None) 
     found = replace(found, model_axis=1, splits=())
     if count == 1:
         return replace(found, devices=found.local_devices[:1])
-    processes = found.share[1]
+    processes = found.process_count
     if count % processes:
         raise BackendError(
             f"{processes} processes cannot give {count} devices equally. "
             f"Ask for a multiple of {processes}."
         )
     groups = groupby(found.devices, lambda device: device.process_index)
-    return replace(
-        found, devices=tuple(d for _, own in groups for d in [*own][: count // processes])
-    )
+    each = count // processes
+    return replace(found, devices=tuple(d for _, own in groups for d in islice(own, each)))
 
 
 def find_backend(name: str) -> Backend:

@@ -83,9 +83,14 @@ def _share_gpus(rank: int, rivals: int) -> None:
 
 def largest(value: int, backend: Backend, counts: Counts | None = None) -> int:
     """The largest of the values that the backend's processes give. It waits for them all."""
-    if backend.share[1] == 1:
+    if backend.process_count == 1:
         return int(value)
     with batch(backend, counts=counts) as boundary:
         values = boundary.put(np.full(len(backend.local_devices), value, np.int32), split=True)
         result = boundary.fetch(jax.jit(jnp.max)(values))
     return int(result.value)
+
+
+def smallest(value: int, backend: Backend) -> int:
+    """As `largest`."""
+    return -largest(-value, backend)

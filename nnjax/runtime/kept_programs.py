@@ -32,12 +32,10 @@ class KeptProgram:
     def __init__(
         self, function: Any, static: int, folder: Path | None, backend: Backend, **options: Any
     ) -> None:
-        self._function, self._static, self._folder, self._backend = (
-            function,
-            static,
-            folder,
-            backend,
-        )
+        self._function = function
+        self._static = static
+        self._folder = folder
+        self._backend = backend
         self._jit = partial(jax.jit, static_argnums=tuple(range(static)), **options)
         self._jitted = self._jit(function)
         self._loaded: dict[Any, Any] = {}

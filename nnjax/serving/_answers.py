@@ -38,7 +38,9 @@ class AnswerReader:
         tools: Toolbox | None = None,
     ) -> None:
         self._is_reply, self._tools = is_reply, tools
-        self._part = "start" if reasons and not thinking else "reasoning" if reasons else "text"
+        self._part = "text"
+        if reasons:
+            self._part = "reasoning" if thinking else "start"
         self._held, self._said = "", ""
         self._fresh = self._part == "reasoning"  # blanks at the start of such a part are dropped
         self._calls: Sequence[ParsedCall] = ()
@@ -58,7 +60,9 @@ class AnswerReader:
         if self._part == "start":
             start = self._held.lstrip()
             if start.startswith(THINK):
-                self._part, self._held, self._fresh = "reasoning", start.removeprefix(THINK), True
+                self._part = "reasoning"
+                self._held = start.removeprefix(THINK)
+                self._fresh = True
             elif last or not THINK.startswith(start):
                 self._part = "text"
         if self._part == "reasoning":
@@ -86,7 +90,8 @@ class AnswerReader:
         return self._take(len(self._held) if last else open_end(self._held, [marker]))
 
     def _take(self, count: int) -> str:
-        text, self._held = self._held[:count], self._held[count:]
+        text = self._held[:count]
+        self._held = self._held[count:]
         if self._fresh:
             text = text.lstrip()
             self._fresh = not text

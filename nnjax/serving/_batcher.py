@@ -53,7 +53,9 @@ class Batcher:
         self, session: TextSession, slots: int, context: int, queue: int, metrics: Metrics
     ) -> None:
         refuse_functions_of_the_row(session.model)
-        self._session, self._slots, self._context = session, slots, context
+        self._session = session
+        self._slots = slots
+        self._context = context
         self.room, self._metrics = slots + queue, metrics
         self._waiting: deque[Ticket] = deque()
         self._changed = threading.Condition()
@@ -86,7 +88,9 @@ class Batcher:
         self._running: dict[Job, Ticket] = {}
         self._idle = dict.fromkeys(range(self._slots), Exchange())  # the longest idle is first
         vars(self).pop("scheduler", None)  # first, so that both caches need not fit
-        resident, slots, context = self._session._resident, self._slots, self._context
+        resident = self._session.resident
+        slots = self._slots
+        context = self._context
         on_cpu = resident.backend.name == "cpu"
         # On a CPU padding costs time, so there are more shapes to choose from.
         chunks = {min(size, context) for size in (_CPU_CHUNKS if on_cpu else _GPU_CHUNKS)}

@@ -48,7 +48,9 @@ class Planner:
         self._model, self._tokenizer = session.model, session.tokenizer
         self._vocabulary = session._vocabulary
         self._calls = call_format(session.tokenizer)
-        self._context, self._most_tokens, self._most_choices = context, most_tokens, most_choices
+        self._context = context
+        self._most_tokens = most_tokens
+        self._most_choices = most_choices
         self._sampling = published_sampling(self._tokenizer, Sampling())
         with suppress(NnjaxError):  # it takes a second, which no request should wait for
             Grammar(self._vocabulary, "start: /.*/", "").guide(())
@@ -233,7 +235,7 @@ def _transcript(turns: list[Message], variables: Any) -> str:
 
 
 def _most_scores(request: Request) -> int:
-    tokens = request.max_tokens + len(request.prompt) * request.scores_prompt
+    tokens = request.max_tokens + (len(request.prompt) if request.scores_prompt else 0)
     return tokens * (request.alternatives or 0)
 
 

@@ -81,7 +81,9 @@ class _Choices:
 
 
 class ChatReply(_Choices):
-    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    PREFIX = "chatcmpl"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
 
     def __init__(self, model: str, tokenizer: Tokenizer, body: Chat) -> None:
         super().__init__(model, tokenizer, body, body.logprobs)
@@ -119,7 +121,9 @@ class ChatReply(_Choices):
 class CompletionReply(_Choices):
     """`prompts` has each choice's prompt, as text and as ids, which `echo` puts before its text."""
 
-    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+    PREFIX = "cmpl"
+    WHOLE = "text_completion"
+    CHUNK = "text_completion"
 
     def __init__(
         self,

@@ -44,9 +44,8 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
     NO_BEARING: ClassVar[tuple[str, ...]] = ()
     TAKES_ANY_FIELD: ClassVar[bool] = False
-    UNSUPPORTED: ClassVar[
-        dict[str, tuple[Any, ...]]
-    ] = {}  # but for the values that ask for nothing
+    # Each with the values that ask for nothing, and so are let through.
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod

@@ -110,11 +110,13 @@ def _messages(items: Sequence[Object]) -> list[Object]:
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
+    def is_open() -> bool:
+        """Whether an answer's text would join the reasoning or the calls before it."""
+        return not answer()["content"]
+
     for n, item in enumerate(items):
         match {"type": "message"} | item:
-            case {"type": "message", "role": "assistant", "content": content} if not answer()[
-                "content"
-            ]:
+            case {"type": "message", "role": "assistant", "content": content} if is_open():
                 answer()["content"] = _parts(content)
             case {"type": "message", "role": role, "content": content}:
                 messages.append({"role": role, "content": _parts(content)})
@@ -148,7 +150,7 @@ class ResponseReply:
 
     def __init__(self, model: str, body: ResponseRequest) -> None:
         self._numbers = count()
-        self._output = list[Object]()
+        self._output: list[Object] = []
         self._open: Object | None = None  # the item whose text is being written
         echoed = body.model_dump(exclude={"input", "stream", "model"})
         self._response: Object = echoed | {
@@ -225,7 +227,8 @@ class ResponseReply:
 
     def _close(self, status: str) -> Iterator[str]:
         if self._open is not None:
-            (part,), self._open = self._open["content"], None
+            (part,) = self._open["content"]
+            self._open = None
             yield self._about(
                 f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[]
             )

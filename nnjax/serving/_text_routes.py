@@ -30,7 +30,9 @@ class TextRoutes:
         context = settings.context or min(session.model.context, DEFAULT_CONTEXT)
         if context > session.model.context:
             raise InputError(f"--context can be at most the model's, {session.model.context:,}.")
-        self._tokenizer, self._settings, self._name = session.tokenizer, settings, settings.names[0]
+        self._tokenizer = session.tokenizer
+        self._settings = settings
+        self._name = settings.names[0]
         self.worker = Batcher(session, settings.slots, context, settings.queue, metrics)
         most_choices = min(MOST_CHOICES, self.worker.room)
         self._planner = Planner(session, context, settings.max_tokens, most_choices)
@@ -91,7 +93,8 @@ class TextRoutes:
         forgotten: int = 0,
     ) -> Response:
         inbox: asyncio.Queue[tuple[int, Delta | Exception, int]] = asyncio.Queue()
-        loop, delivered, taken = asyncio.get_running_loop(), 0, 0  # each is counted by one thread
+        loop = asyncio.get_running_loop()
+        delivered = taken = 0  # tokens; each count is written by one thread
         lengths = [0] * len(tickets)
 
         def deliver(index: int, news: Delta | Exception) -> None:
@@ -122,7 +125,8 @@ class TextRoutes:
                     index, news, taken = await inbox.get()
                     if isinstance(news, Exception):
                         raise explain(news)
-                    unfinished -= bool(news.reason)
+                    if news.reason:
+                        unfinished -= 1
                     yield index, news
             finally:
                 over.cancel()

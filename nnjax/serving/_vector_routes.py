@@ -24,9 +24,8 @@ from nnjax.serving.errors import ApiError, busy, too_long
 from nnjax.serving.json_response import Json
 from nnjax.serving.settings import CHARACTERS_A_TOKEN, Settings
 
-_GROUP = (
-    FEWEST_TOGETHER  # texts go in groups of this size or alone, so that few programs are needed
-)
+# Texts go in groups of this size or alone, so that few programs are needed.
+_GROUP = FEWEST_TOGETHER
 _MOST_OUTPUTS = 2**22
 
 
@@ -69,20 +68,21 @@ class DeviceThread:
 
 class EmbeddingRoutes:
     def __init__(self, session: EmbeddingSession, settings: Settings, metrics: Metrics) -> None:
-        self._session, self._settings, self._metrics = session, settings, metrics
+        self._session = session
+        self._settings = settings
+        self._metrics = metrics
         for length in {session._padded(n) for n in range(1, session.max_tokens + 1)}:
             for count in (1, _GROUP):
                 session._embed([[0] * length] * count)
-        self.worker, self.posts = (
-            DeviceThread(settings.queue, metrics),
-            {"/v1/embeddings": self._embed},
-        )
+        self.worker = DeviceThread(settings.queue, metrics)
+        self.posts = {"/v1/embeddings": self._embed}
         self.facts = {"context": session.max_tokens, "dimensions": session.model.width}
 
     async def _embed(self, request: Request) -> Response:
         body = await parse(request, Embedding, self._settings)
         session = self._session
-        if body.dimensions not in (None, width := session.model.width):
+        width = session.model.width
+        if body.dimensions not in (None, width):
             raise ApiError(400, f"This model's vectors have {width} dimensions.", "dimensions")
         with self.worker:
             rows = await run_in_threadpool(lambda: [self._encode(t, body) for t in body.input])
@@ -93,7 +93,8 @@ class EmbeddingRoutes:
                 )
         if not np.isfinite(vectors).all():
             raise NonFiniteError("The model's vectors are not finite for this input.")
-        self._metrics.tokens.labels("prompt").inc(tokens := sum(map(len, rows)))
+        tokens = sum(map(len, rows))
+        self._metrics.tokens.labels("prompt").inc(tokens)
 
         def reply() -> Response:
             packed = body.encoding_format == "base64"
@@ -111,7 +112,8 @@ class EmbeddingRoutes:
         most = self._session.max_tokens
         text = given if isinstance(given, str) else _text_of(given, self._session.tokenizer)
         start = text[: CHARACTERS_A_TOKEN * most]
-        ids = self._session._encode(start, most + (not body.truncate))
+        # Unless it may be cut, one token more shows whether it is too long.
+        ids = self._session._encode(start, most if body.truncate else most + 1)
         if len(ids) > most or (start != text and not body.truncate):
             raise too_long("input", "too long a text", f"{most:,} tokens, unless truncate is true")
         return ids
@@ -159,7 +161,8 @@ class DenseRoutes:
         self._most_rows = min(MOST_ROWS, max(_MOST_OUTPUTS // outputs, 1))
         for n in range((self._most_rows - 1).bit_length() + 1):
             session.predict(np.zeros((1 << n, inputs)))
-        self.worker, self.posts = DeviceThread(settings.queue, metrics), {"/predict": self._predict}
+        self.worker = DeviceThread(settings.queue, metrics)
+        self.posts = {"/predict": self._predict}
         self.facts = {"inputs": inputs, "outputs": outputs, "max_rows": self._most_rows}
 
     async def _predict(self, request: Request) -> Response:

@@ -73,9 +73,9 @@ def create_app(
     handlers: Any = dict.fromkeys((ApiError, NnjaxError, HTTPException, Exception), refuse)
     app = FastAPI(openapi_url=None, lifespan=lifespan, exception_handlers=handlers)
     gets = {"/health": health, "/metrics": report, "/v1/models": models}
-    gets |= {"/v1/models/{name:path}": model} | (
-        {"/": chat} if isinstance(routes, TextRoutes) else {}
-    )
+    gets["/v1/models/{name:path}"] = model
+    if isinstance(routes, TextRoutes):
+        gets["/"] = chat
     for method, table in (("GET", gets), ("POST", routes.posts)):
         for path, endpoint in table.items():
             app.add_route(path, endpoint, [method])

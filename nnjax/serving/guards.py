@@ -36,7 +36,9 @@ class Guard:
         self._app = app
         self._settings = settings
         self._wide = not is_loopback(settings.host)
-        names = [settings.host, *settings.hosts, *[socket.gethostname()] * self._wide]
+        names = [settings.host, *settings.hosts]
+        if self._wide:
+            names.append(socket.gethostname())
         self._names = {name.lower() for name in names}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,7 +74,9 @@ class RequestMetrics:
     """Counts and times requests. Only known routes become labels, so their number is bounded."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics, routes: Collection[str]) -> None:
-        self._app, self._metrics, self._routes = app, metrics, routes
+        self._app = app
+        self._metrics = metrics
+        self._routes = routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.perf_counter(), 500

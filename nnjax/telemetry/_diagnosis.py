@@ -11,7 +11,9 @@ from nnjax.telemetry._tally import MOST_SITES, Site, Tally
 from nnjax.telemetry.counts import format_bytes, format_seconds
 
 JSON_VERSION = 1
-_SHOWN, _PROGRAMS, _CODE_WIDTH = 8, 3, 90
+_SHOWN = 8
+_PROGRAMS = 3
+_CODE_WIDTH = 90
 
 
 class Diagnosis:

@@ -30,7 +30,8 @@ def unreused(call: Call) -> list[Waste]:
     places = Counter(map(_kind, call.results))
     found = []
     for argument in call.arguments:
-        places[_kind(argument.array)] -= argument.reused
+        if argument.reused:
+            places[_kind(argument.array)] -= 1
     for name, array, donated, reused in call.arguments:
         if not donated or reused:
             continue

@@ -14,7 +14,9 @@ LEAST_RUNS = 5  # of a function, for it to be a loop's step
 _BURST, _BURST_WITHOUT_JIT = 200, 20  # repeats that make a loop with no step in it
 _NEGLIGIBLE = 0.001  # of the time
 _WASTED_BYTES, _EXCHANGED_BYTES = 10**6, 2**14
-_MANY_ARRAYS, _LARGE_BATCH_BYTES, _SLOW_UPLOADS = 16, 10**6, 0.1
+_MANY_ARRAYS = 16
+_LARGE_BATCH_BYTES = 10**6
+_SLOW_UPLOADS = 0.1
 # For each cause: how many recompiles make a finding, and the remedy. A last short batch, a test
 # set and a flag for training are normal.
 _RECOMPILES = {
@@ -106,8 +108,10 @@ class FindingRules:
         self, kind: str, at: Source, message: str, remedy: str, count: int, size: int
     ) -> Finding:
         peaks = (function.program.peak_bytes for function in self.tally.functions.values())
-        beside_the_peak = kind in ("constant", "growth")
-        share = size / max(max(peaks, default=0) + size * beside_the_peak, size)
+        peak = max(peaks, default=0)
+        if kind in ("constant", "growth"):  # which no program's peak includes
+            peak += size
+        share = size / max(peak, size)
         return Finding(kind, at, message, remedy, count, 0, size, share)
 
     def _non_finite(self) -> Iterator[Finding]:

@@ -69,11 +69,13 @@ def cannot_see() -> Iterator[None]:
 class _Witness:
     """Keeps a word for each event of the thread that made it."""
 
-    own, counts_donations, seeks_nans = frozenset[str](), False, False
+    own = frozenset[str]()
+    counts_donations = False
+    seeks_nans = False
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self.heard = list[str]()
+        self.heard: list[str] = []
 
     def permit(self, kind: str, detail: str, nbytes: int) -> None:
         self.note("guarded", (), Facts())
@@ -90,7 +92,8 @@ class _Witness:
                 self.heard.append("cause")
             if "argument n went from 1 to 2" in fields.get("detail", ""):
                 self.heard.append("static")
-            self.heard += ["constant"] * facts.constant
+            if facts.constant:
+                self.heard.append("constant")
             if "program" in fields and fields["program"].kernels > 0:
                 self.heard.append("kernels")
 

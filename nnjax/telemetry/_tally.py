@@ -88,7 +88,8 @@ class Tally:
             if (site := self._site(event, facts)) is None:
                 self.uncounted += 1
                 return
-            site.count, site.bytes = site.count + 1, site.bytes + event.bytes
+            site.count += 1
+            site.bytes += event.bytes
             site.seconds += facts.seconds
             if len(site.details) <= _DETAILS:
                 site.details[event.detail] = None
@@ -136,7 +137,8 @@ class Tally:
         while (bucket := int((self.ended - self.started) / self.bucket_seconds)) >= BUCKETS:
             self.bucket_seconds *= 2
             for each in self.sites.values():
-                finer, each.timeline = each.timeline, Counter()
+                finer = each.timeline
+                each.timeline = Counter()
                 for place, count in finer.items():
                     each.timeline[place // 2] += count
         for place in range(max(bucket - int(lasting / self.bucket_seconds), 0), bucket + 1):
@@ -145,14 +147,19 @@ class Tally:
     def _visit(self, site: Site, event: Event, facts: Facts) -> None:
         if site._step != self._step:
             site.visits += 1
-            site.in_a_row += site.visits > 1 and self._ran_twice_since <= site._step
-            site._step, site._repeats = self._step, Counter()
-            site._earlier_data, site._data = site._data, set()
+            if site.visits > 1 and self._ran_twice_since <= site._step:
+                site.in_a_row += 1
+            site._step = self._step
+            site._repeats = Counter()
+            site._earlier_data = site._data
+            site._data = set()
         if len(site._repeats) < _MOST_KEYS:
-            site._repeats[thing := id(event.program) if event.program else event.detail] += 1
+            thing = id(event.program) if event.program else event.detail
+            site._repeats[thing] += 1
             site.burst = max(site.burst, site._repeats[thing])
         if facts.fingerprint is not None and len(site._data) < _MOST_KEYS:
-            site.repeated_bytes += event.bytes * (facts.fingerprint in site._earlier_data)
+            if facts.fingerprint in site._earlier_data:
+                site.repeated_bytes += event.bytes
             site._data.add(facts.fingerprint)
 
     def _note_cause(self, site: Site, cause: Cause) -> None:
@@ -167,13 +174,16 @@ class Tally:
     def _take_step(self, site: Site, event: Event, facts: Facts) -> None:
         assert event.program is not None
         function = self.functions.setdefault(site, Function(event.program))
-        function.program, function.last_run = event.program, self.ended
+        function.program = event.program
+        function.last_run = self.ended
         began = self.ended - facts.seconds
         if self._read:
             # Had the host not waited, what it did next would have overlapped the device's work.
             reader, waited, since = self._read
             reader.seconds += min(waited, max(began - since, 0))
-        is_new, self._compiled, self._read = self._compiled == (site.source, site.name), None, None
+        is_new = self._compiled == (site.source, site.name)
+        self._compiled = None
+        self._read = None
         if facts.call and site.count <= WATCHED_RUNS:
             _watch_donation(function, facts.call)
         if site.count == 1:
@@ -196,8 +206,10 @@ class Tally:
             return sizes
 
         def leaks(now: Counter[Source]) -> dict[Source, tuple[int, float]]:
+            if len(self._samples) < 4:
+                return {}
             found = {}
-            for source, size in now.items() if len(self._samples) >= 4 else ():
+            for source, size in now.items():
                 *earlier, first, second = (sample[source] for _, sample in self._samples)
                 rate = (size - first) / (self._step - self._samples[-2][0])
                 rises = max(earlier) < first < second < size and size - first > first / 2
@@ -205,9 +217,11 @@ class Tally:
                     found[source] = size, rate
             return found
 
-        if leaks(now := held()):  # unless they are garbage in cycles
+        now = held()
+        if leaks(now):  # unless they are garbage in cycles
             gc.collect()
-            self.leaks |= leaks(now := held())
+            now = held()
+            self.leaks |= leaks(now)
         self._samples.append((self._step, now))
 
 
@@ -217,4 +231,5 @@ def _watch_donation(function: Function, call: Call) -> None:
     if function._candidates:
         function.donatable = function._candidates.donatable()
         failed = [waste for waste in failed if waste in function.unreused]
-    function.unreused, function._candidates = failed, Candidates(call)
+    function.unreused = failed
+    function._candidates = Candidates(call)

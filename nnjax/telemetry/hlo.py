@@ -105,11 +105,7 @@ class Computation(NamedTuple):
 
 
 class Hlo:
-    """A compiled program, as one device runs it.
-
-    Its counts are static: a loop's body counts once however often it runs, and every branch of a
-    conditional counts.
-    """
+    """What can be counted in a program's HLO text, whether or not its device is present."""
 
     @property
     def hlo(self) -> str:

@@ -159,16 +159,17 @@ class _Replay:
         return Origin(flaw, equation.primitive.name, source=source, scope=scope, rank=rank)
 
     def _within(self, equation: Any, body: Any, inputs: list[_Value]) -> Origin | None:
+        if equation.primitive.name == "cond":  # its first input chose the branch
+            return _earliest(self.run(body, inputs[1:]))
         if equation.primitive.name != "scan":
-            return _earliest(self.run(body, inputs[equation.primitive.name == "cond" :]))
+            return _earliest(self.run(body, inputs))
         fixed, carried = _scan_sizes(equation.params)
-        constants, carry, stacks = (
-            inputs[:fixed],
-            inputs[fixed:][:carried],
-            inputs[fixed + carried :],
-        )
+        constants = inputs[:fixed]
+        carry = inputs[fixed:][:carried]
+        stacks = inputs[fixed + carried :]
         step = jax.jit(jaxpr_as_fun(body))
-        for n in range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]:
+        order = range(equation.params["length"])
+        for n in reversed(order) if equation.params["reverse"] else order:
             slices = [_given(stack.array[n], stack.origin) for stack in stacks]
             given = [*constants, *carry, *slices]
             outputs = list(map(_given, step(*(value.array for value in given))))
@@ -208,13 +209,9 @@ def _body_of(equation: Any, inputs: list[_Value]) -> Any:
     if equation.primitive.name == "cond":
         return equation.params["branches"][int(inputs[0].array)]
     bodies = [value for value in equation.params.values() if hasattr(value, "eqns")]
-    return (
-        bodies[0]
-        if len(bodies) == 1
-        and equation.primitive.name not in _OPAQUE
-        and _takes(bodies[0], inputs, equation)
-        else None
-    )
+    if len(bodies) != 1 or equation.primitive.name in _OPAQUE:
+        return None
+    return bodies[0] if _takes(bodies[0], inputs, equation) else None
 
 
 def _takes(body: Any, inputs: list[_Value], equation: Any) -> bool:

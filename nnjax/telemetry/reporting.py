@@ -92,8 +92,12 @@ def _totals(seen: "Recording") -> list[str]:
 def _lines(events: Iterable[Event], refused: Iterable[Event]) -> list[_Line]:
     groups: dict[Source, dict[tuple[str, str], list[Event]]] = {}
     for event, stopped in [*((e, False) for e in events), *((e, True) for e in refused)]:
-        how = "refused" if stopped else "implicit" if event.implicit else "explicit"
-        what = f"{how} {event.kind}" if event.kind in TRANSFERS else event.kind
+        if event.kind not in TRANSFERS:
+            what: str = event.kind
+        elif stopped:
+            what = f"refused {event.kind}"
+        else:
+            what = f"implicit {event.kind}" if event.implicit else f"explicit {event.kind}"
         cause = event.detail if event.kind == "compile" else ""  # each cause gets its own row
         groups.setdefault(event.source, {}).setdefault((what, cause), []).append(event)
 

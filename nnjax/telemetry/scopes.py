@@ -32,7 +32,9 @@ class _Scope:
     ) -> None:
         if isinstance(own, str) or not all(isinstance(name, str) for name in own):
             raise InputError(f'own must be a list of packages, such as ["mine"]; got {own!r:.60}.')
-        self.recording, self.strict, self.nans = recording, strict, nans
+        self.recording = recording
+        self.strict = strict
+        self.nans = nans
         self.own = frozenset(name.partition(".")[0].replace("-", "_") for name in own)
         self.thread = threading.current_thread()
         self.tally = recording._tally if recording else Tally()

@@ -89,7 +89,8 @@ def check_model(
                 if isinstance(error, UndeclaredError) and name in ("padding", "packing"):
                     report[name] = f"refused: {error}"
                 else:
-                    faults[name], cause = f"{type(error).__name__}: {error}", cause or error
+                    faults[name] = f"{type(error).__name__}: {error}"
+                    cause = cause or error
     if faults:
         raise ModelCheckError(type(model).__name__, faults) from cause
     return report

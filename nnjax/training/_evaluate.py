@@ -83,7 +83,8 @@ def evaluate(
                 weighted = jax.tree.map(partial(np.multiply, share), metrics)
                 totals = weighted if totals is None else jax.tree.map(np.add, totals, weighted)
                 weight += share
-        progress(done := done + len(results))
+        done += len(results)
+        progress(done)
     if not weight:
         raise InputError("There is nothing to evaluate: no batch, or none with any weight.")
     means = jax.tree.map(lambda x: x / weight if x.ndim else float(x / weight), totals)

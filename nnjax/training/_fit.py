@@ -153,8 +153,9 @@ def fit(
 
     def begin(params: Tree, key: jax.Array | None, model_state: Tree) -> TrainState:
         key = jax.random.key(0) if key is None else key
-        options: dict[str, Any] = {"frozen": frozen, "loss_scaling": loss_scaling}
-        return init_state(params, optimizer, key, model_state, **options)
+        return init_state(
+            params, optimizer, key, model_state, frozen=frozen, loss_scaling=loss_scaling
+        )
 
     boundary = runtime.batch(backend, counts=counts)
     run = _start(begin, (params, key, model_state), resume, boundary, sharded, donate)
@@ -212,13 +213,15 @@ def fit(
         logging = run.step % log_every == 0 or not run.history
         # A callback may ask to stop, so at a logging point the question comes after them.
         asks_later = logging and should_stop is not None
-        stopping = not logging and backend.share[1] == 1 and told_to_stop()
+        stopping = not logging and backend.process_count == 1 and told_to_stop()
         if not asks_later:  # the step runs asynchronously, so the next batch is made meanwhile
             batch = _END if stopping else next_batch(metrics)
         if logging or batch is _END:
             log(metrics)
-        if asks_later and not (stopping := told_to_stop()):
-            batch = next_batch(metrics)
+        if asks_later:
+            stopping = told_to_stop()
+            if not stopping:
+                batch = next_batch(metrics)
         if stopping:
             return run
     if run.step < steps:
@@ -235,7 +238,8 @@ def _start(
     donate: bool,
 ) -> Run:
     """Put the parameters and state on the backend, in buffers that the run may donate."""
-    (params, key, model_state), backend, counts = given, boundary.backend, boundary.counts
+    params, key, model_state = given
+    backend, counts = boundary.backend, boundary.counts
     donated = (0, 1) if donate and backend.donates else ()
 
     def own(params: Tree, state: TrainState) -> tuple[Tree, TrainState]:
@@ -251,9 +255,8 @@ def _start(
         _, template = jax.eval_shape(fresh, params, key, model_state)
         layout = state_layout(params, template, backend, sharded)
         if resume is None:
-            params, state = jax.jit(fresh, out_shardings=layout, donate_argnums=donated[:1])(
-                params, key, model_state
-            )
+            start = jax.jit(fresh, out_shardings=layout, donate_argnums=donated[:1])
+            params, state = start(params, key, model_state)
             return Run(params, state, 0, backend, counts)
         state = _resumed(template, resume)
         state = boundary.put(state, sharded=sharded)

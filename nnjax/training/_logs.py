@@ -27,7 +27,7 @@ class JsonLines:
         self._started = False
 
     def __call__(self, run: Run) -> None:
-        if run.backend.share[0]:
+        if run.backend.process_index > 0:
             return
         line = json.dumps(jax.tree.map(_as_json, run.history[-1]))
         try:
@@ -85,7 +85,7 @@ class TensorBoard:
         self._writer: Any = None
 
     def __call__(self, run: Run) -> None:
-        if run.backend.share[0]:
+        if run.backend.process_index > 0:
             return
         try:
             self._writer = self._writer or self._summary.Writer(str(self._folder))
@@ -118,7 +118,7 @@ class Profile:
 
     def __call__(self, run: Run) -> None:
         self.__exit__()
-        if len(run.history) == 1 and not run.backend.share[0]:
+        if len(run.history) == 1 and run.backend.process_index == 0:
             jax.profiler.start_trace(self._folder, create_perfetto_trace=True)
             self._tracing = True
 

@@ -41,8 +41,9 @@ def _role(params: Tree, path: tuple[Any, ...], leaf: Any, *, any_name: bool) -> 
     if len(names) > 1 and names[-1] == "value":  # Flax NNX wraps each leaf in a variable
         names.pop()
     if names[-1] in _FLAX_NAMES:
-        is_head = names[0] == "head"
-        return Role.EMBEDDING if names[-1] == "embedding" else Role.HEAD if is_head else Role.KERNEL
+        if names[-1] == "embedding":
+            return Role.EMBEDDING
+        return Role.HEAD if names[0] == "head" else Role.KERNEL
 
     owner = _owner_class(params, path)
     words = "/".join([owner, *names[-2:]]).lower()

@@ -105,15 +105,10 @@ class Rollouts:
         own = questions[own_rows(len(questions), backend.share)]
         prompts = list(map(self._encode, own))
         ends = [answer_ends(self.tokenizer, as_asked(each.prompt, self.chat)) for each in questions]
-        drawn = self._sample(
-            prompts, set.intersection(*map(set, ends)), params, step, backend, counts
-        )
-
-        shape = (
-            len(own),
-            self.group,
-            drawn.shape[2] + max(self.prompt_tokens or 0, *map(len, prompts)),
-        )
+        shared_ends = set.intersection(*map(set, ends))
+        drawn = self._sample(prompts, shared_ends, params, step, backend, counts)
+        longest = max(self.prompt_tokens or 0, *map(len, prompts))
+        shape = len(own), self.group, longest + drawn.shape[2]
         tokens, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
         rewards = np.zeros(shape[:2], np.float32)
         try:
@@ -121,10 +116,8 @@ class Rollouts:
                 text, ids = self._answer(own[n], prompts[n], drawn[n, member].tolist())
                 rewards[n, member] = judged(self.reward, text, own[n])
                 end = len(prompts[n]) + len(ids)
-                tokens[n, member, :end], mask[n, member, end - len(ids) : end] = (
-                    prompts[n] + ids,
-                    True,
-                )
+                tokens[n, member, :end] = prompts[n] + ids
+                mask[n, member, len(prompts[n]) : end] = True
         except RewardError:
             largest(True, backend, counts)
             raise

@@ -93,9 +93,8 @@ def make_step(
         grads, (metrics, model_state) = gradients(trained)
         if scale is not None:
             grads = _times(grads, 1 / scale.value)
-        norm = jnp.sqrt(
-            sum(jnp.sum(jnp.square(g.astype(jnp.float32))) for g in jax.tree.leaves(grads))
-        )
+        squares = (jnp.sum(jnp.square(g.astype(jnp.float32))) for g in jax.tree.leaves(grads))
+        norm = jnp.sqrt(sum(squares))
         if clip_norm is not None:
             grads = _times(grads, clip_norm / jnp.maximum(norm, clip_norm))
 
@@ -134,15 +133,13 @@ def _unless(stopped: jax.Array, old: Tree, new: Tree) -> Tree:
     """`new`, or `old` if `stopped`. A model's state may change its form in the first step."""
     before = named_leaves(old)
 
+    def form(leaf: Any) -> tuple[Any, Any]:
+        return getattr(leaf, "shape", None), getattr(leaf, "dtype", None)
+
     def choose(name: str, leaf: Any) -> Any:
-        kinds = [
-            (getattr(x, "shape", None), getattr(x, "dtype", None)) for x in (before.get(name), leaf)
-        ]
-        return (
-            jnp.where(stopped, before[name], leaf)
-            if name in before and kinds[0] == kinds[1]
-            else leaf
-        )
+        if name in before and form(before[name]) == form(leaf):
+            return jnp.where(stopped, before[name], leaf)
+        return leaf
 
     return map_named(choose, new)
 
@@ -180,7 +177,7 @@ def _check_arguments(loss_fn: LossFn, has_state: bool) -> None:
     except ValueError:  # a built-in function may have none
         return
     try:
-        signature.bind(*[None] * (3 + has_state))
+        signature.bind(*[None] * (4 if has_state else 3))
     except TypeError:
         wanted = "(params, model_state, batch, key)" if has_state else "(params, batch, key)"
         remedy = "Add the state to it" if has_state else "If it carries a state, pass model_state="

@@ -6,7 +6,9 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-_FIRST, _LEAST, _MOST = 2.0**16, 1.0, 2.0**32
+_FIRST = 2.0**16
+_LEAST = 1.0
+_MOST = 2.0**32
 _GROWTH_STEPS = 2000
 
 

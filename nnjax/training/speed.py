@@ -78,7 +78,7 @@ class Speed:
 
     With `flops_per_token` it adds `flops_share` too, the share of `peak`: the FLOP/s of all the
     devices together. By default that is the maker's figure for an A100, H100 or H200, and for any
-    other device the rate of a large product in `precision`, timed at the first call.
+    other device the rate of a large matmul in `precision`, timed at the first call.
     """
 
     def __init__(
@@ -93,7 +93,9 @@ class Speed:
         check_choice("precision", precision, PRECISIONS)
         if peak is not None:
             check_number("peak", peak, above=0)
-        self._tokens, self._flops, self._precision = tokens_per_step, flops_per_token, precision
+        self._tokens = tokens_per_step
+        self._flops = flops_per_token
+        self._precision = precision
         self.peak = peak
 
     def __call__(self, run: Run) -> None:
@@ -123,11 +125,17 @@ def peak_flops(backend: Backend, precision: str, counts: Counts | None = None) -
         out_shardings=(backend.split, backend.replicated),
     )
     factors = make()
-    multiply = jax.jit(partial(ops.linear, precision=precision))
+
+    @jax.jit
+    def multiply(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array]:
+        """Two matmuls, forward and backward: a CPU takes its native kernel only for gradients."""
+        y, backward = jax.vjp(partial(ops.linear, kernel=kernel, precision=precision), x)
+        return backward(y)
+
     times = []
     for _ in range(4):
         started = time.perf_counter()
         with backend.as_target(), runtime.batch(backend, counts=counts) as boundary:
             boundary.wait(multiply(*factors))
         times.append(time.perf_counter() - started)
-    return 2 * count * size**3 / min(times)
+    return 4 * count * size**3 / min(times)

@@ -163,9 +163,13 @@ class MosaicProgram(Program):
             return plgpu.BlockSpec(shape, place, transforms=SWIZZLED, oob_fill_mode=in_bounds)
 
         def take(index: Arrays, *arguments: Any) -> Any:
-            (*slots, carry), step = arguments, start + index[0]
+            *slots, carry = arguments
+            step = start + index[0]
             carry = visit(walked(step) | dict(zip(matrices, slots, strict=True)), step, carry)
-            (plgpu.commit_smem if self.launch.interpret else finish_loads)()
+            if self.launch.interpret:
+                plgpu.commit_smem()
+            else:
+                finish_loads()
             return carry
 
         with _no_card() if self.launch.interpret else nullcontext():

@@ -26,7 +26,10 @@ def attention(dim: int, dtype: Any) -> list[Tiles]:
         anywhere = [Tiles(64, 16, 4, 2, Tiles(64, 16))]
         options = [(64, 2, 64, 2 if dim <= 192 else 1)]
     hopper = [
-        Tiles(128, a, HOPPER_WARPS, b, Tiles(128, c, HOPPER_WARPS, d)) for a, b, c, d in options
+        Tiles(
+            128, columns, HOPPER_WARPS, stages, Tiles(128, back_columns, HOPPER_WARPS, back_stages)
+        )
+        for columns, stages, back_columns, back_stages in options
     ]
     if (target := current_target()).is_hopper:
         return hopper + anywhere

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnjax
-from nnjax.bench import _bandwidth, _commands, _decode, _generate, _guided
+from nnjax.bench import _bandwidth, _commands, _decode, _generate, _guided, _models
 from nnjax.bench._harness import QUICK
 from nnjax.bench.plan import BenchPlan
 from nnjax.runtime import select_backend
@@ -44,10 +44,10 @@ def test_the_frameworks_are_timed_on_the_same_tokens(backend, measure, tmp_path)
 def test_a_session_that_computes_another_model_fails_and_is_not_timed(
     measure, tmp_path, monkeypatch
 ):
-    _generate.make_up(tmp_path / "model")
+    _models.save_small_llama(tmp_path / "model")
     model, params, tokenizer = (getattr(nnjax.load(tmp_path / "model"), x) for x in PARTS)
     wrong = nnjax.TextSession((replace(model, rope_theta=100.0), params, tokenizer), "cpu")
-    monkeypatch.setattr(_decode, "TextSession", lambda *_, **__: wrong)
+    monkeypatch.setattr(_decode, "open_session", lambda *_, **__: wrong)
     monkeypatch.setattr(_decode, "_STREAMS", [2])
     (row,) = measure("batch").values()
     assert (row.status, row.value, row.reason) == ("failed", None, "the error is above 0.05")
@@ -75,7 +75,7 @@ def test_perplexity_is_that_of_transformers(measure, tmp_path, monkeypatch):
 
 def test_int4_is_no_further_from_float32_than_llama_cpps_q4_0(measure, tmp_path):
     pytest.importorskip("llama_cpp")
-    _generate.make_up(tmp_path / "model")
+    _models.save_small_llama(tmp_path / "model")
     rows = {subject: row for (_, subject), row in measure("divergence", width="int4").items()}
     assert 0.3 < rows["nnjax int4"].value / rows["llama.cpp Q4_0"].value < 1
 
@@ -87,7 +87,7 @@ def test_a_model_that_cannot_be_had_is_skipped_with_the_reason(measure):
 
 def test_whole_commands_are_timed_from_outside(measure, tmp_path, monkeypatch):
     monkeypatch.setattr(_commands, "_ROUNDS", 1)
-    _generate.make_up(tmp_path / "model")
+    _models.save_small_llama(tmp_path / "model")
     rows = {subject: row for (_, subject), row in measure("command").items()}
     first, whole = (rows[f"nnjax warm: {what}"] for what in ("first token", "whole answer"))
     assert 0 < first.value < whole.value
@@ -104,7 +104,7 @@ def test_guesses_and_a_constraint_are_timed_beside_plain_decoding(measure, tmp_p
     pytest.importorskip("llguidance")
     monkeypatch.setattr(_guided, "_PACE", QUICK)
     monkeypatch.setattr(_guided, "_TOKENS", 9)
-    _generate.make_up(tmp_path / "model")
+    _models.save_small_llama(tmp_path / "model")
     rows = list(measure("speculation constraint").values())
     assert [row.status for row in rows] == ["ok"] * 10
     for base, row in zip(rows[::2], rows[1::2], strict=True):

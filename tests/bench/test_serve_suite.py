@@ -4,7 +4,7 @@ import pytest
 
 import nnjax
 from nnjax.bench import _serve
-from nnjax.bench._client import Exchange
+from nnjax.bench._client import Response
 from nnjax.bench.plan import BenchPlan
 from nnjax.runtime import select_backend
 from tests.helpers import LLAMA, TEXT, random_params
@@ -30,7 +30,7 @@ def test_a_real_server_answers_every_valid_request_and_compiles_nothing(tmp_path
 def test_an_answer_that_breaks_off_fails_the_load():
     class Broken:
         def post(self, path, body, leave_after=-1):
-            return Exchange(400 if body in _serve._MALFORMED else 200)
+            return Response(400 if body in _serve._MALFORMED else 200)
 
         def metrics(self):
             return {"nnjax_compiles_total": 0}

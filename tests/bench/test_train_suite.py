@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import nnjax
-from nnjax._tree import named_leaves
-from nnjax.bench import _generate, _gpt2, _lora
+from nnjax.bench import _gpt2, _lora, _models
 from nnjax.bench._processes import run_module
 from nnjax.bench.plan import BenchPlan
 from nnjax.data import random_windows
@@ -14,7 +13,7 @@ from nnjax.errors import NnjaxError
 from nnjax.recipes.recipe import PRESETS
 from nnjax.recipes.sizing import estimate
 from nnjax.runtime import select_backend
-from tests.helpers import assert_close, random_tokens
+from tests.helpers import assert_close, named_leaves, random_tokens
 
 SMALLER = {"width": 128, "depth": 1, "heads": 2, "context": 64, "batch": 4, "accumulate": 3}
 
@@ -87,7 +86,7 @@ def test_a_process_is_measured_apart_from_its_parent(tmp_path, monkeypatch):
 
 def test_the_lora_case_starts_from_the_peers_loss(tmp_path, monkeypatch):
     pytest.importorskip("peft")
-    _generate.make_up(tmp_path / "ours")
+    _models.save_small_llama(tmp_path / "ours")
     run_module("nnjax", ("export", tmp_path / "ours", "--out", tmp_path / "theirs"))
     monkeypatch.setattr(_lora, "_ROUNDS", 1)
     monkeypatch.setattr(_lora.sizing, "choose_precision", lambda _: "f32")

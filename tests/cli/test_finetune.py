@@ -6,12 +6,18 @@ import jax
 import pytest
 
 import nnjax
-from nnjax._tree import named_leaves
 from nnjax.data import ByteTokenizer, CharTokenizer
 from nnjax.inference.any_session import open_any
 from nnjax.models import MLP, Decoder
 from nnjax.runtime import select_backend
-from tests.helpers import TEXT, assert_close, assert_identical, compilations, random_params
+from tests.helpers import (
+    TEXT,
+    assert_close,
+    assert_identical,
+    compilations,
+    named_leaves,
+    random_params,
+)
 
 ANSWERS = {"the fox": "naps by a door", "a café": "quick brown", "a fox": "naps"}
 HELD_OUT = "a fox"  # by its hash

@@ -7,7 +7,7 @@ import pytest
 
 from nnjax.bench.row_format import skip
 from nnjax.doctor import proof
-from nnjax.doctor.report import Finding, Proof
+from nnjax.doctor.report import CheckResult, Proof
 from tests import platforms
 from tests.helpers import ROOT, needs_kernels, run_nnjax
 
@@ -81,7 +81,7 @@ SAYS = """print('{"name": "one", "status": "ok"}', flush=True)\n"""
 def test_a_step_that_dies_says_nothing_or_hangs(tmp_path, monkeypatch, script, optional, last):
     (tmp_path / "step.py").write_text(script)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    step = proof.Step("step", 1, lambda seconds: ["step"], lambda x: Finding(**x), optional)
+    step = proof.Step("step", 1, lambda seconds: ["step"], lambda x: CheckResult(**x), optional)
     started = time.monotonic()
     statuses = [
         each.status for each in proof.run_step(step, 1, 2 if "sleep" in script else 60, tmp_path)
@@ -103,7 +103,7 @@ def test_a_measurement_that_broke_off_is_no_pass():
 
 
 def test_a_failures_text_stays_in_its_cell():
-    finding = Finding("a|b", "failed", "<img>\n| c", "step")
+    finding = CheckResult("a|b", "failed", "<img>\n| c", "step")
     table = Proof("cpu", ["x"], {}, "", findings=[finding]).table()
     assert table.splitlines()[-1] == r"|  | failed | a\|b: \<img> \| c |"
 

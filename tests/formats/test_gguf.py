@@ -18,7 +18,7 @@ from nnjax import formats
 from nnjax.data import BPETokenizer, ByteTokenizer, CharTokenizer
 from nnjax.errors import CheckpointError, InputError
 from nnjax.formats._gguf.header import read_header
-from nnjax.formats._gguf.splitting import WAYS
+from nnjax.formats._gguf.splitting import PRE_TOKENIZERS
 from nnjax.formats.foreign import open_source
 from nnjax.models import Decoder
 from tests.formats.families import CONTEXT, ORIGINAL, VOCAB, build, draw_config
@@ -168,9 +168,11 @@ WORDS = [
 ]
 
 
-@pytest.mark.parametrize("kind", [*(way[0][0] for way in WAYS), "pieces", "bytes", "chars"])
+@pytest.mark.parametrize(
+    "kind", [*(way[0][0] for way in PRE_TOKENIZERS), "pieces", "bytes", "chars"]
+)
 def test_ids_are_those_of_llama_cpp_and_of_the_tokenizer_that_was_exported(llama, tmp_path, kind):
-    makers = {way[0][0]: lambda way=way: byte_pairs(way) for way in WAYS}
+    makers = {way[0][0]: lambda way=way: byte_pairs(way) for way in PRE_TOKENIZERS}
     makers |= {"pieces": sentence_pieces, "bytes": ByteTokenizer}
     makers["chars"] = lambda: CharTokenizer("".join(sorted(set("".join(WORDS)))))
     original = makers[kind]()
@@ -214,7 +216,7 @@ def test_what_llama_cpp_would_run_otherwise_is_refused(tmp_path, model, options,
 
 
 def test_the_commands_say_when_weights_are_rounded_a_second_time(tmp_path, caplog):
-    path = write(tmp_path / "a.gguf", tokenizer=byte_pairs(WAYS[0]), dtype="q8_0")
+    path = write(tmp_path / "a.gguf", tokenizer=byte_pairs(PRE_TOKENIZERS[0]), dtype="q8_0")
     for weights, says in (("auto", False), ("int4", True)):
         nnjax.TextSession(path, "cpu", weights)
         assert ("to Q8_0, and are now rounded a second time, to int4" in caplog.text) == says
@@ -229,7 +231,7 @@ def test_the_commands_say_when_weights_are_rounded_a_second_time(tmp_path, caplo
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     path = tmp_path_factory.mktemp("gguf") / "a.gguf"
-    return write(path, tokenizer=byte_pairs(WAYS[0]), dtype="q4_0").read_bytes()
+    return write(path, tokenizer=byte_pairs(PRE_TOKENIZERS[0]), dtype="q4_0").read_bytes()
 
 
 def load_in_little_memory(path, content):

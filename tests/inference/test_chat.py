@@ -124,7 +124,7 @@ def test_a_reply_has_no_leading_space_no_spare_id_and_stops_at_the_turns_end():
         max(session.complete("b", temperature=2, max_tokens=50, end_ids=[]).ids)
         < tokenizer.vocab_size
     )
-    source = session.model, session._resident.params, tokenizer
+    source = session.model, session.resident.params, tokenizer
     assert "".join(nnjax.decoding.stream_text(*source, "b\n", max_tokens=1)) == " fox"
 
 

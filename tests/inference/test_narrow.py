@@ -68,7 +68,7 @@ def test_a_bf16_file_stays_narrow_and_close_to_f32(accelerator, model):
         expected = exact.log_probabilities([1, 2, 3, *found.ids])[2:]
         assert 1e-5 < np.abs(found.log_probabilities - expected).max() < 0.15
         cache = jax.tree.leaves(session._generator._kept.engine.state.cache)
-        head = session._resident.params["tokens"]["embedding"].values
+        head = session.resident.params["tokens"]["embedding"].values
         assert (session.weights, cache[0].dtype) == (weights, jnp.bfloat16)
         assert head.dtype == {"bf16": jnp.bfloat16, "int8": jnp.int8}[weights]
 

@@ -58,7 +58,7 @@ def test_the_native_kernel_takes_a_window_a_scale_and_a_cap(window):
     assert_close(np.array(found.log_probabilities), expected[-20:])
     assert_close(session.log_probabilities(ids), expected)
 
-    generator = session._resident
+    generator = session.resident
     cache = jax.eval_shape(lambda: generator.model.init_cache(generator.params, 1, 8))
     step = jax.make_jaxpr(generator.model.step)(generator.params, np.ones((1, 1), int), None, cache)
     assert "-attention" in str(step)

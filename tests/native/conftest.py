@@ -11,15 +11,15 @@ from tests.native.training_checks import using
 
 
 @functools.cache
-def load(form, library=InferenceKernels):
+def load(instruction_set, library=InferenceKernels):
     need_compiler()
-    if form not in supported_instruction_sets():
-        pytest.skip(f"This processor cannot run the {form} form")
-    return library(form)
+    if instruction_set not in supported_instruction_sets():
+        pytest.skip(f"This processor cannot run {instruction_set}")
+    return library(instruction_set)
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
-def each_form(request):
+def each_build(request):
     return load(request.param)
 
 
@@ -29,7 +29,7 @@ def kernels():
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
-def each_training_form(request):
+def each_training_build(request):
     return load(request.param, TrainingKernels)
 
 

@@ -24,8 +24,8 @@ widths, few = st.sampled_from(WEIGHT_FORMATS), settings(max_examples=20)
 REFUSED = (jax.errors.JaxRuntimeError, ValueError)
 
 
-def test_each_form_agrees_with_float64_and_with_itself_on_more_tiles(each_form):
-    checks.check_all(each_form)
+def test_each_form_agrees_with_float64_and_with_itself_on_more_tiles(each_build):
+    checks.check_all(each_build)
 
 
 @few
@@ -48,20 +48,20 @@ def test_attention_of_any_shape(kernels, starts, time, kv_heads, share, dim, cap
 
 @pytest.mark.parametrize("width", WEIGHT_FORMATS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_what_is_not_finite_spoils_its_own_row_or_column_and_no_other(each_form, width, bad):
+def test_what_is_not_finite_spoils_its_own_row_or_column_and_no_other(each_build, width, bad):
     x, matrix = normal(3, 70), normal(70, 5)
     x[1, 66] = matrix[2, 4] = bad
     x[2] = 0
-    found = checks.product(each_form, x, pack(matrix, width, each_form.layout))
+    found = checks.product(each_build, x, pack(matrix, width, each_build.layout))
     spoiled = (np.arange(3) == 1)[:, None] | (np.arange(5) == 4)
     assert np.array_equal(~np.isfinite(found), spoiled)
     assert not found[2, :4].any()
 
 
-def test_int8_keeps_small_inputs_beside_a_huge_one(each_form):
+def test_int8_keeps_small_inputs_beside_a_huge_one(each_build):
     x, matrix = normal(1, 128), normal(128, 8)
     x[0, 0], matrix[0] = 300, 0
-    found = checks.product(each_form, x, pack(matrix, "int8", each_form.layout))
+    found = checks.product(each_build, x, pack(matrix, "int8", each_build.layout))
     assert_close(found, x @ checks.rounded(matrix, "int8"), 0.05)
 
 

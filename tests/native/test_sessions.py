@@ -193,7 +193,7 @@ def test_int8_is_not_thrown_by_a_few_huge_inputs_to_the_head(opened, implementat
     params["final_norm"]["bias"][[3, 99]], params["positions"]["embedding"][:, 0] = 300, 1e6
     scores = jax.nn.log_softmax(jax.jit(model.apply)(params, np.array([ids]))[0])
     session = opened(model, params, "int8", implementation)
-    blocks = session._resident.params["blocks"]  # a stack for the native kernels, and else a list
+    blocks = session.resident.params["blocks"]  # a stack for the native kernels, and else a list
     block = blocks if implementation == "native" else blocks[0]
     assert block["attention"]["qkv"]["kernel"].scales is None
     found = session.log_probabilities(ids)

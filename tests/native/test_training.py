@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nnjax import ops
+from nnjax import ops, telemetry
 from nnjax.losses import next_token_loss
 from nnjax.models import Decoder, LoRA
 from nnjax.native.loading import ACTIVATIONS
@@ -24,6 +24,7 @@ from nnjax.recipes.recipe import PRESETS
 from nnjax.runtime import select_backend
 from nnjax.runtime.placement import Placement
 from nnjax.training import fit
+from nnjax.training.speed import peak_flops
 from tests.helpers import assert_close, assert_identical, needs_kernels, normal, random_params
 from tests.native import training_checks as checks
 
@@ -38,9 +39,9 @@ MODELS = {
 TOKENS = np.random.default_rng(0).integers(37, size=(4, 21), dtype=np.int32)
 
 
-def test_each_form_agrees_with_float64_on_any_number_of_threads(each_training_form):
-    checks.check_all(each_training_form)
-    checks.check_conformance(each_training_form)
+def test_each_form_agrees_with_float64_on_any_number_of_threads(each_training_build):
+    checks.check_all(each_training_build)
+    checks.check_conformance(each_training_build)
 
 
 @few
@@ -184,3 +185,13 @@ def test_the_edge_refuses_what_does_not_fit(training_kernels, kernel):
     options |= {"epsilon": 1.0, "center": False}
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"{kernel} needs .*{cause}"):
         jax.block_until_ready(training_kernels.run(kernel, operands, shapes, **options))
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_the_peak_of_mfu_is_timed_in_the_kernel_that_a_step_takes(training_kernels, precision):
+    x = jnp.ones((1024, 1024))
+    step = jax.jit(jax.grad(lambda x: ops.linear(x, x, precision=precision).sum())).lower(x)
+    with telemetry.record() as seen:
+        peak_flops(select_backend("cpu", 1), precision)
+    kernel = f"{training_kernels.name}-product"
+    assert any(kernel in program.hlo for program in seen.programs) == (kernel in step.as_text())

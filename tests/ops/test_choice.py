@@ -12,7 +12,7 @@ from nnjax import ops, reference
 from nnjax.errors import BackendError, InputError
 from nnjax.losses import next_token_loss
 from nnjax.ops import kernel_timings
-from nnjax.ops.kernel_timings import Timing, Work
+from nnjax.ops.kernel_timings import KernelTiming, Work
 from tests.helpers import (
     A100,
     GPT2,
@@ -38,7 +38,7 @@ def timings(tmp_path, monkeypatch):
 
     def store(times, work=NORM, **changes):
         kernel_timings.save(
-            [replace(Timing(H100, kernel_timings.jax_series(), work, times), **changes)]
+            [replace(KernelTiming(H100, kernel_timings.jax_series(), work, times), **changes)]
         )
 
     return store

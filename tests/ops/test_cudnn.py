@@ -10,7 +10,6 @@ import pytest
 
 from nnjax import ops
 from nnjax._conformance import CASES, TOLERANCES, error
-from nnjax._tree import parameter_shapes
 from nnjax.errors import BackendError
 from nnjax.layers import SelfAttention
 from nnjax.ops import _cudnn, cached_attention, choice
@@ -118,7 +117,10 @@ def test_auto_lowers_to_it_under_vmap_of_grad(library, options, mask_type, windo
 def test_a_session_with_a_16_bit_cache_lowers_to_it(library, monkeypatch):
     monkeypatch.setattr(cached_attention, "current_target", lambda: Target("cuda", H100))
     layer = SelfAttention(64, 4, kv_heads=2, causal=True)
-    params, cache = parameter_shapes(layer), layer.init_cache(2, 64, jnp.bfloat16)
+    params, cache = (
+        jax.eval_shape(layer.init, jax.random.key(0)),
+        layer.init_cache(2, 64, jnp.bfloat16),
+    )
     for time, target in ((1, "fmhaSoftmax"), (16, "fmhaScaleBiasSoftmax")):
         traced = jax.jit(layer.apply).trace(params, normal(2, time, 64), cache=cache)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -12,14 +12,13 @@ import optax
 import pytest
 
 import nnjax
-from nnjax._tree import named_leaves
 from nnjax.data import ByteTokenizer, PackedBatches
 from nnjax.errors import InputError, NnjaxError
 from nnjax.losses import next_token_loss
 from nnjax.models import LoRA
 from nnjax.ops.packed import Packed
 from nnjax.testing import check_model
-from tests.helpers import assert_close, assert_identical, need_compiler, random_tokens
+from tests.helpers import assert_close, assert_identical, named_leaves, need_compiler, random_tokens
 from tests.parts import mine
 from tests.serving.servers import serving
 
@@ -166,7 +165,7 @@ def test_int8_is_close_and_packs_only_what_ops_linear_reads(model):
         assert 1e-4 < np.median(np.abs(session.log_probabilities(ids) - exact)) < 0.1
         assert len(session.complete(ids, max_tokens=3).ids) == 3
     is_packed = functools.partial(lambda kind, node: isinstance(node, kind), Packed)
-    held = jax.tree_util.tree_leaves_with_path(session._resident.params, is_leaf=is_packed)
+    held = jax.tree_util.tree_leaves_with_path(session.resident.params, is_leaf=is_packed)
     plain = {jax.tree_util.keystr(path) for path, leaf in held if not is_packed(leaf)}
     kernels = {re.findall(r"\w+", name)[-2] for name in plain if "kernel" in name}
     assert kernels == {DECODERS["swapped"]: {"mix"}, DECODERS["shipped"]: {"router"}}.get(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax._tree import map_named, parameter_shapes
-from nnjax.bench._bandwidth import LLAMA_1B
+from nnjax.bench._models import LLAMA_1B
 from nnjax.decoding import programs
 from nnjax.decoding.runner import runner_for
 from nnjax.inference._packer import Options, Packer

@@ -7,8 +7,7 @@ import jax
 import optax
 import pytest
 
-from nnjax._tree import parameter_shapes
-from nnjax.bench._bandwidth import LLAMA_1B
+from nnjax.bench._models import LLAMA_1B
 from nnjax.losses import next_token_loss
 from nnjax.planning import plan_step
 from nnjax.recipes.recipe import PRESETS
@@ -74,7 +73,7 @@ def test_a_split_decode_step_exchanges_only_a_tokens_vectors():
 
 def step_of(model, batch, **options):
     """The report, and how often it rounds each weight."""
-    params, loss_fn = parameter_shapes(model), next_token_loss(model)
+    params, loss_fn = jax.eval_shape(model.init, jax.random.key(0)), next_token_loss(model)
     report = plan_step(loss_fn, params, optax.adamw(1e-3), batch, gpu="h100", **options)
     leaves = jax.tree.leaves(params)
     return report, converted_entries(report, len(leaves)) / sum(leaf.size for leaf in leaves)

@@ -15,7 +15,6 @@ import optax
 import pytest
 
 import nnjax
-from nnjax._tree import parameter_shapes
 from nnjax.data import ByteTokenizer
 from nnjax.decoding import programs
 from nnjax.decoding.runner import runner_for
@@ -116,7 +115,7 @@ def test_a_save_fetches_in_one_call_and_makes_no_second_copy(tmp_path, monkeypat
 @needs_telemetry
 def test_training_and_decoding_lower_for_a_tpu():
     model = replace(LLAMA, precision="bf16", context=2048, remat=True)
-    params, optimizer = parameter_shapes(model), optax.adamw(1e-3)
+    params, optimizer = jax.eval_shape(model.init, jax.random.key(0)), optax.adamw(1e-3)
     state = jax.eval_shape(
         lambda p: nnjax.training.init_state(p, optimizer, jax.random.key(0)), params
     )

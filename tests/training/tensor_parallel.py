@@ -31,7 +31,7 @@ def generation(placement):
     session.complete("Or", max_tokens=30, temperature=0)
     with compilations() as count, nnjax.telemetry.record(strict=True):
         ids = session.complete("To be", max_tokens=30, temperature=0).ids
-    held = session._resident.params, session._generator._kept.engine.state.cache
+    held = session.resident.params, session._generator._kept.engine.state.cache
     shares = [sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(t)) for t in held]
     return {"ids": ids, "compiles": count(), "bytes": shares}
 

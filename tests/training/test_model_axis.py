@@ -7,7 +7,6 @@ import optax
 import pytest
 
 import nnjax
-from nnjax._tree import named_leaves
 from nnjax.data import ByteTokenizer
 from nnjax.errors import BackendError, InputError
 from nnjax.layers import Linear, leaf_splits
@@ -20,6 +19,7 @@ from tests.helpers import (
     TEXT,
     assert_close,
     lively_params,
+    named_leaves,
     needs_telemetry,
     random_params,
     random_tokens,

@@ -4,11 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from nnjax._tree import named_leaves
 from nnjax.errors import InputError
 from nnjax.training import decay_mask, make_optimizer, make_schedule
 from nnjax.training.optimizers import OPTIMIZERS, orthogonalize
-from tests.helpers import GPT2, LLAMA, assert_close, normal, random_params
+from tests.helpers import GPT2, LLAMA, assert_close, named_leaves, normal, random_params
 
 
 def first_update(optimizer, grads, params):

@@ -28,7 +28,7 @@ _KINDS = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"} | QUANTIZED
 _BLOCK = 32  # weights that share a scale
 
 
-def is_named_so(path: Path) -> bool:
+def has_gguf_name(path: Path) -> bool:
     return path.suffix.lower() == ".gguf"
 
 

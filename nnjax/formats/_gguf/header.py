@@ -19,7 +19,9 @@ from nnjax.errors import CheckpointError
 MAGIC = b"GGUF"
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_MOST_HEADER_BYTES, _MOST_ENTRIES, _MOST_ITEMS = 2**27, 2**16, 2**22
+_MOST_HEADER_BYTES = 2**27
+_MOST_ENTRIES = 2**16
+_MOST_ITEMS = 2**22
 _AT_ONCE = 1 << 20  # numbers
 
 
@@ -62,7 +64,9 @@ def read_header(path: Path, name: str) -> tuple[dict[str, Any], dict[str, GGUFTe
 
 class _Header:
     def __init__(self, path: Path, name: str, file: BinaryIO) -> None:
-        self.path, self.name, self.file = path, name, file
+        self.path = path
+        self.name = name
+        self.file = file
         self.size = os.fstat(file.fileno()).st_size
         self.position = 0
         self.items = 0
@@ -84,7 +88,8 @@ class _Header:
         alignment = settings.get("general.alignment", 32)
         if not (isinstance(alignment, int) and alignment > 0):
             self.fail(f"its alignment is {alignment!r:.40}")
-        tensors, first = {}, self.position + -self.position % alignment
+        tensors = {}
+        first = alignment * math.ceil(self.position / alignment)
         end = first
         for offset, name, shape, kind in sorted(entries):
             if first + offset < end or name in tensors:

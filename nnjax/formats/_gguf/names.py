@@ -8,7 +8,9 @@ import numpy as np
 from nnjax.formats.families import InGGUF
 from nnjax.formats.leaves import Leaf, Tensor, half_of, whole_tensors
 
-_GATE, _UP, _QKV = "blocks/feed_forward/gate", "blocks/feed_forward/up", "blocks/attention/qkv"
+_GATE = "blocks/feed_forward/gate"
+_UP = "blocks/feed_forward/up"
+_QKV = "blocks/attention/qkv"
 _NAMES = {
     "tokens": "token_embd",
     "positions": "position_embd",

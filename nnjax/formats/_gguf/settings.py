@@ -138,10 +138,10 @@ def write(family: Family, model: Decoder) -> tuple[Json, Factors]:
     else:
         settings.pop(_KEYS["sliding_window"], None)
 
-    turning = [block.attention for block in model.blocks if block.attention.rope_theta]
-    if not turning:
+    rotating = [block.attention for block in model.blocks if block.attention.rope_theta]
+    if not rotating:
         return settings, {}
-    attention = min(turning, key=lambda each: each.window is not None)  # a full layer's, if any
+    attention = min(rotating, key=lambda each: each.window is not None)  # a full layer's, if any
     features, theta = attention.rope_features or attention.head_dim, attention.rope_theta
     settings |= {"rope.freq_base": float(theta), "rope.dimension_count": features}
     factors: dict[str, Any] = {}

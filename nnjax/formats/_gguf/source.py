@@ -37,12 +37,11 @@ def open_file(path: Path, name: str, source: str) -> ForeignModel:
         if "token_embd.weight" not in stored:
             raise InputError("it has no token_embd.weight, so it holds no model.")
         own["vocab_size"] = stored["token_embd.weight"].shape[0]
-        factors = {
-            factor: stored.pop(f"{factor}.weight").read()
-            for factor in layout.rope_tensors
-            if f"{factor}.weight" in stored and stored[f"{factor}.weight"].shape < (_MOST_FACTORS,)
-            if len(stored[f"{factor}.weight"].shape) == 1
-        }
+        factors = {}
+        for factor in layout.rope_tensors:
+            tensor = stored.get(f"{factor}.weight")
+            if tensor and len(tensor.shape) == 1 and tensor.shape[0] < _MOST_FACTORS:
+                factors[factor] = stored.pop(f"{factor}.weight").read()
         model = settings.read(family, own, stored, factors)
     if "blk.0.attn_qkv.weight" in stored and not layout.paired_rotary:
         layout = replace(layout, fused_qkv=True)

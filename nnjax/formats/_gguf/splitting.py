@@ -20,7 +20,7 @@ def _by(pattern: str) -> list[Json]:
 
 
 # Names, of which export writes the first; the steps; and whether a whole word skips the merges.
-WAYS: list[tuple[tuple[str, ...], list[Json], bool]] = [
+PRE_TOKENIZERS: list[tuple[tuple[str, ...], list[Json], bool]] = [
     (("gpt-2", "olmo", "mpt", "phi-2"), [_AS_GPT2], False),
     (("smollm", "starcoder", "refact", "command-r"), [_DIGITS, _AS_GPT2], False),
     (("qwen2", "deepseek-r1-qwen", "stablelm2"), _by(word_patterns.QWEN), False),

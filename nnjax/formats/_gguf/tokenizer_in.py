@@ -71,10 +71,10 @@ def _without_merges(tokens: list[str]) -> Tokenizer | None:
 
 
 def _byte_pairs(own: Json, ids: dict[str, int]) -> Json:
-    ways = {name: way for way in splitting.WAYS for name in way[0]}
-    if own.get("pre") not in ways:
-        refuse(f"{_PREFIX}pre", own.get("pre"), *ways)
-    _, steps, ignore_merges = ways[own["pre"]]
+    known = {name: rules for names, *rules in splitting.PRE_TOKENIZERS for name in names}
+    if own.get("pre") not in known:
+        refuse(f"{_PREFIX}pre", own.get("pre"), *known)
+    steps, ignore_merges = known[own["pre"]]
     merges = [merge.split(" ", 1) for merge in own["merges"]]
     return {
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": ignore_merges},

@@ -36,10 +36,8 @@ def _without_merges(tokenizer: ByteTokenizer | CharTokenizer, vocab: int) -> Jso
 
 
 def _filled(known: dict[int, tuple[str, int]], vocab: int) -> Json:
-    tokens, types = zip(
-        *(known.get(id, (f"[PAD{id}]", UNUSED)) for id in range(vocab)), strict=True
-    )
-    return {"tokens": list(tokens), "token_type": list(types)}
+    entries = [known.get(id, (f"[PAD{id}]", UNUSED)) for id in range(vocab)]
+    return {"tokens": [token for token, _ in entries], "token_type": [kind for _, kind in entries]}
 
 
 def _pretrained(tokenizer: PretrainedTokenizer, vocab: int) -> Json:
@@ -64,7 +62,11 @@ def _pretrained(tokenizer: PretrainedTokenizer, vocab: int) -> Json:
         first = tokenizer.encode("a", bare=True)[0]
         own |= {"model": "llama", "add_space_prefix": own["tokens"][first].startswith("▁")}
     else:
-        own |= {"model": "gpt2", "pre": _way(definition), "merges": list(map(" ".join, merges))}
+        own |= {
+            "model": "gpt2",
+            "pre": _pre_tokenizer_name(definition),
+            "merges": list(map(" ".join, merges)),
+        }
 
     for role, name in splitting.ROLES.items():
         id = tokenizer.token_id(tokenizer.special.get(role, ""))
@@ -79,7 +81,7 @@ def _pretrained(tokenizer: PretrainedTokenizer, vocab: int) -> Json:
     return own | {"add_bos_token": bool(starts), "add_eos_token": around > len(starts)}
 
 
-def _way(definition: Json) -> str:
+def _pre_tokenizer_name(definition: Json) -> str:
     """llama.cpp's name for how it cuts words."""
     given = definition.get("pre_tokenizer") or {}
     steps = list(map(_meaning, given.get("pretokenizers", [given])))
@@ -88,7 +90,7 @@ def _way(definition: Json) -> str:
         {"type": "NFC"},
         {"type": "Sequence", "normalizers": []},
     )
-    for names, known, ignore_merges in splitting.WAYS:
+    for names, known, ignore_merges in splitting.PRE_TOKENIZERS:
         if is_plain and (steps, skips) == (list(map(_meaning, known)), ignore_merges):
             return names[0]
     raise InputError(f"llama.cpp is not known to cut words as this tokenizer does. {_REMEDY}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnjax.errors import CheckpointError, InputError
 from nnjax.formats._huggingface.files import ADAPTER, Folder
-from nnjax.formats._huggingface.stored import Stored, catalogue
+from nnjax.formats._huggingface.stored import SafeTensor, catalogue
 from nnjax.formats.families.family import Family, require_values
 from nnjax.formats.leaves import Tensor
 
@@ -48,14 +48,14 @@ class Adapter:
     def __init__(self, files: Folder, family: Family) -> None:
         self._name = f"The adapter {files.name}"
         self._settings = read_settings(files)
-        self._factors: dict[str, dict[str, Stored]] = {}
-        self._whole: dict[str, Stored] = {}
+        self._factors: dict[str, dict[str, SafeTensor]] = {}
+        self._whole: dict[str, SafeTensor] = {}
         for key, tensor in catalogue(files, [WEIGHTS]).items():
             key = key.removeprefix(PREFIX).replace(".base_layer.", ".")
             if factor := _FACTOR.fullmatch(key):
-                self._factors.setdefault(f"{family.plain_name(factor[1])}.weight", {})[
-                    factor[2]
-                ] = tensor
+                module, which = factor.groups()
+                pair = self._factors.setdefault(f"{family.plain_name(module)}.weight", {})
+                pair[which] = tensor
             else:
                 self._whole[family.plain_name(key)] = tensor
 
@@ -63,7 +63,7 @@ class Adapter:
         """Whether it changes the tensor of this plain name."""
         return name in self._factors or name in self._whole
 
-    def replace(self, stored: dict[str, Stored]) -> dict[str, Stored]:
+    def replace(self, stored: dict[str, SafeTensor]) -> dict[str, SafeTensor]:
         """The base model's tensors, with those that the adapter holds whole."""
         for name, factors in self._factors.items():
             if name not in stored or not _fit(factors, stored[name].shape):
@@ -73,7 +73,7 @@ class Adapter:
                 )
         return stored | self._whole
 
-    def reader(self, stored: dict[str, Stored]) -> Callable[[Tensor], np.ndarray]:
+    def reader(self, stored: dict[str, SafeTensor]) -> Callable[[Tensor], np.ndarray]:
         def read(part: Tensor) -> np.ndarray:
             tensor = stored[part.name].read()
             if part.name not in self._factors:
@@ -95,7 +95,7 @@ class Adapter:
         return float(alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank))
 
 
-def _fit(factors: dict[str, Stored], shape: tuple[int, ...]) -> bool:
+def _fit(factors: dict[str, SafeTensor], shape: tuple[int, ...]) -> bool:
     match [factors[which].shape for which in sorted(factors)]:
         case [(rank, inputs), (outputs, same)]:
             return 0 < rank == same and sorted(shape) == sorted((inputs, outputs))

@@ -76,10 +76,10 @@ def write_adapter(
         for part in by_expert(leaf):
             own = () if part.expert is None else part.expert
             tensors = found.family.tensors(found.model, part)
-            pieces = dict[str, np.ndarray]()
+            pieces: dict[str, np.ndarray] = {}
             inputs_first = not tensors[0].transposed
             # `b` is cut as the kernel is, since both have the outputs on their last axis.
-            shapes = [(each.shape[-inputs_first], model.rank) for each in tensors]
+            shapes = [(each.shape[1 if inputs_first else 0], model.rank) for each in tensors]
             cuts = [
                 replace(x, shape=s, transposed=True) for x, s in zip(tensors, shapes, strict=True)
             ]
@@ -171,7 +171,8 @@ def _generation(tokenizer: Tokenizer | None, given: Mapping[str, Any] | None) ->
     settings = dict(tokenizer.generation if given is None else given)
     settings.pop("_from_model_config", None)  # or transformers would make them anew
     named = settings.get("eos_token_id")
-    ends = named if isinstance(named, list) else [] if named is None else [named]
+    listed = named if isinstance(named, list) else [named]
+    ends = [token for token in listed if token is not None]
     if more := [token for token in tokenizer.end_ids if token not in ends]:
         settings["eos_token_id"] = [*ends, *more]
     return settings

@@ -14,7 +14,7 @@ from nnjax.formats._huggingface.files import Folder
 _AT_ONCE = 1 << 24  # numbers
 
 
-class Stored(NamedTuple):
+class SafeTensor(NamedTuple):
     path: Path
     key: str
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class Stored(NamedTuple):
         return tensor
 
 
-def catalogue(files: Folder, shards: Iterable[str]) -> dict[str, Stored]:
+def catalogue(files: Folder, shards: Iterable[str]) -> dict[str, SafeTensor]:
     """Every tensor by its name."""
     found = {}
     for shard in shards:
@@ -44,7 +44,9 @@ def catalogue(files: Folder, shards: Iterable[str]) -> dict[str, Stored]:
             with safe_open(path, framework="numpy") as file:
                 for key in file.keys():  # noqa: SIM118
                     header = file.get_slice(key)
-                    found[key] = Stored(path, key, tuple(header.get_shape()), header.get_dtype())
+                    found[key] = SafeTensor(
+                        path, key, tuple(header.get_shape()), header.get_dtype()
+                    )
         except (SafetensorError, OSError) as error:
             raise CheckpointError(
                 f"{shard} of {files.name} is damaged ({error}). Fetch it again."

@@ -49,7 +49,9 @@ def _qwen2(settings: Json) -> Json:
 def _llama(settings: Json) -> Json:
     """A `legacy` tokenizer puts a space after each special token, and not only at the start."""
     prefix = settings.get("add_prefix_space") is not False
-    scheme = "never" if not prefix else "always" if settings.get("legacy") else "first"
+    scheme = "always" if settings.get("legacy") else "first"
+    if not prefix:
+        scheme = "never"
     decoders: list[Json] = [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         {"type": "ByteFallback"},
@@ -190,9 +192,8 @@ def read_tokenizer(files: Folder, config: Json) -> tuple[str, dict[str, str], Js
 def _class_name(config: Json, settings: Json, text: str) -> str:
     """The class that `AutoTokenizer` picks. Outside `_CLASSES`, the file is used as it is."""
     family = FAMILIES[config["model_type"]]
-    named = (settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix(
-        "Fast"
-    )
+    named = settings.get("tokenizer_class") or config.get("tokenizer_class") or ""
+    named = named.removesuffix("Fast")
     if family.overrides_tokenizer_class:
         return family.tokenizer_class
     if named == "LlamaTokenizer" and '"ByteLevel"' in text:
@@ -220,11 +221,8 @@ def _special_tokens(settings: Json) -> Json:
     }
     extra = settings.get("extra_special_tokens")
     usual = {role: settings[role] for role in _ROLES if settings.get(role)}
-    return {
-        role: x
-        for role, x in (usual | own | (extra if isinstance(extra, dict) else {})).items()
-        if x
-    }
+    named = usual | own | (extra if isinstance(extra, dict) else {})
+    return {role: token for role, token in named.items() if token}
 
 
 def _listed_tokens(files: Folder, settings: Json, definition: Json) -> list[Json]:
@@ -257,7 +255,8 @@ def _add_tokens(definition: Json, listed: list[Json], special: list[Any]) -> Non
     for token in [*listed, *(token | {"special": True} for token in unlisted)]:
         text = token["content"]
         id = added[text]["id"] if text in added else ids.get(text, free)
-        free += id == free
+        if id == free:
+            free += 1
         added[text] = {
             "id": id,
             "content": text,

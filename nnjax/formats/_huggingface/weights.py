@@ -9,7 +9,7 @@ import numpy as np
 from nnjax.errors import CheckpointError
 from nnjax.formats._huggingface.adapter import Adapter
 from nnjax.formats._huggingface.files import Folder
-from nnjax.formats._huggingface.stored import Stored, catalogue
+from nnjax.formats._huggingface.stored import SafeTensor, catalogue
 from nnjax.formats.families import Family
 from nnjax.formats.leaves import Leaf, Tensor, checked_reader
 from nnjax.formats.source import Reader
@@ -67,7 +67,7 @@ def reader(family: Family, model: Any, files: Folder, adapter: Adapter | None = 
     return checked_reader(model, sources, stored, files.name, fetch, family.unused)
 
 
-def _drop_tied_head(stored: dict[str, Stored], table: str, head: str, source: str) -> None:
+def _drop_tied_head(stored: dict[str, SafeTensor], table: str, head: str, source: str) -> None:
     if (copy := stored.pop(head, None)) is None or stored.setdefault(table, copy) == copy:
         return
     if not np.array_equal(copy.read(), stored[table].read()):

@@ -76,7 +76,7 @@ class BERT(Family):
         return config | (labels.write(model) if isinstance(model, TextClassifier) else {})
 
     def architecture(self, model: Any) -> str:
-        return self.architectures[isinstance(model, TextClassifier)]
+        return self.architectures[1 if isinstance(model, TextClassifier) else 0]
 
     def finish(self, model: Any, files: Any) -> Any:
         return sentences.with_pooling(model, files) if isinstance(model, Encoder) else model

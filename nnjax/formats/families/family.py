@@ -50,7 +50,8 @@ class InGGUF:
     architecture: str
     fused_qkv: bool = False  # one tensor holds queries, keys and values
     fused_gate: bool = False  # one tensor holds the gate and then the up projection
-    paired_rotary: bool = False  # neighbouring features turn together, so their rows are reordered
+    # Whether neighbouring features rotate together, so that their rows are reordered.
+    paired_rotary: bool = False
     windows: bool = False  # whether llama.cpp applies them
     rope_tensors: tuple[str, ...] = ()  # of factors for the frequencies, that it may have
     implied: Json = field(default_factory=dict)  # settings that llama.cpp takes for granted

@@ -1,4 +1,4 @@
-"""Gemma 3: a Gemma 2 that normalizes queries and keys, and whose windowed layers turn faster."""
+"""Gemma 3: Gemma 2 with normalized queries and keys, and a lower rotary base in windowed layers."""
 
 from dataclasses import replace
 from typing import Any, ClassVar

@@ -62,7 +62,7 @@ class Llama(Family):
         paired_rotary=True,
         rope_tensors=("rope_freqs", "rope_factors_short", "rope_factors_long"),
     )
-    turns_part_of_a_head: ClassVar[bool] = False
+    has_partial_rotary: ClassVar[bool] = False
 
     def model(self, config: Json) -> Decoder:
         model = Decoder.llama(**self.fields(config))
@@ -72,7 +72,7 @@ class Llama(Family):
     def fields(self, config: Json) -> Json:
         """The arguments of `Decoder.llama`."""
         rotary = self.rope_parameters(config)
-        if not self.turns_part_of_a_head:
+        if not self.has_partial_rotary:
             require_values(rotary, partial_rotary_factor=1)
         return shape_in(config) | {
             "kv_heads": config["num_key_value_heads"],
@@ -124,8 +124,8 @@ class Llama(Family):
         attention, feed_forward = model.blocks[0].attention, model.blocks[0].feed_forward
         windows = [block.attention.window for block in model.blocks]
         window = next(filter(None, windows), None)
-        turning = next(block.attention for block in model.blocks if block.attention.rope_theta)
-        rotary = rope.write(turning, model.context)
+        rotating = next(block.attention for block in model.blocks if block.attention.rope_theta)
+        rotary = rope.write(rotating, model.context)
         return shape_of(model, feed_forward.activation, feed_forward.hidden) | {
             "num_key_value_heads": attention.kv_heads,
             "head_dim": attention.head_dim,
@@ -139,5 +139,5 @@ class Llama(Family):
             "layer_types": [SLIDING if each else FULL for each in windows],
             # Where transformers 4 looks for them.
             "rope_theta": rotary["rope_theta"],
-            "rope_scaling": rotary if turning.rope_scaling else None,
+            "rope_scaling": rotary if rotating.rope_scaling else None,
         }

@@ -35,7 +35,7 @@ class Phi3(Llama):
         rope_tensors=("rope_factors_short", "rope_factors_long"),
         implied={"head_dim": None},
     )
-    turns_part_of_a_head = True
+    has_partial_rotary = True
 
     def rope_parameters(self, config: Json) -> Json:
         rotary = rope.parameters(config)

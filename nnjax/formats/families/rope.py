@@ -52,7 +52,7 @@ def read_scaling(rope: Json, context: int) -> Scaling | None:
 
 
 def read_features(rope: Json, head_dim: int) -> int | None:
-    """How many of a head's features turn, if not all."""
+    """How many of a head's features rotate, if not all."""
     features = int(head_dim * rope["partial_rotary_factor"])
     return None if features == head_dim else features
 

@@ -35,19 +35,19 @@ class SmolLM3(Llama):
             # transformers would then keep the window in some forms of attention and not in others.
             refuse("use_sliding_window, with sliding layer_types,", False, True)
         block = super().block(config, stock, layer)
-        if _turns(config, layer):
+        if _has_rope(config, layer):
             return block
         attention = replace(block.attention, rope_theta=None, rope_scaling=None)
         return replace(block, attention=attention)
 
     def slides_by_default(self, config: Json, layer: int) -> bool:
-        return bool(config["use_sliding_window"]) and not _turns(config, layer)
+        return bool(config["use_sliding_window"]) and not _has_rope(config, layer)
 
     def config(self, model: Any) -> Json:
-        turns = [int(block.attention.rope_theta is not None) for block in model.blocks]
-        return super().config(model) | {"no_rope_layers": turns}
+        has_rope = [int(block.attention.rope_theta is not None) for block in model.blocks]
+        return super().config(model) | {"no_rope_layers": has_rope}
 
 
-def _turns(config: Json, layer: int) -> bool:
+def _has_rope(config: Json, layer: int) -> bool:
     listed = config["no_rope_layers"]
     return bool(listed[layer] if listed else (layer + 1) % config["no_rope_layer_interval"])

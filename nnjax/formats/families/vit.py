@@ -77,7 +77,7 @@ class ViT(Family):
         return config | (labels.write(model) if model.classes else {})
 
     def architecture(self, model: Any) -> str:
-        return self.architectures[bool(model.classes)]
+        return self.architectures[1 if model.classes else 0]
 
     def finish(self, model: Any, files: Any) -> Any:
         settings = files.json(_PREPROCESSOR)

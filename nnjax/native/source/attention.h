@@ -53,7 +53,7 @@ struct Attention {
   static constexpr int kKeys = 64;  // in a block
 
   int64_t batch, time, heads, kv_heads, dim, capacity;
-  int64_t pairs;             // of features that turn, at the start of each head
+  int64_t pairs;             // of rotated features, at the start of each head
   bool ring;                 // whether a token's slot is its position modulo the capacity
   const float* qkv;          // [batch, time, heads + 2 * kv_heads, dim]
   const float *cos, *sin;    // [batch, time, pairs] or null
@@ -122,16 +122,16 @@ struct Attention {
     float* queries = out + token * heads * dim;
     if (!seen(token)) return (void)std::fill_n(queries, heads * dim, 0);
     const int64_t at = place(token / time, positions[token]);
-    turn(token, from, queries, heads);
+    rotate(token, from, queries, heads);
     for (int64_t head = 0; head < kv_heads; ++head) {
       float key[kLargestHead];
-      turn(token, from + (heads + head) * dim, key, 1);
+      rotate(token, from + (heads + head) * dim, key, 1);
       keys.write(at + head * dim, key, dim);
     }
     values.write(at, from + (heads + kv_heads) * dim, kv_heads * dim);
   }
 
-  void turn(int64_t token, const float* from, float* to, int64_t count) const {
+  void rotate(int64_t token, const float* from, float* to, int64_t count) const {
     if (2 * pairs < dim) std::copy_n(from, count * dim, to);
     for (int64_t n = 0; n < pairs; n += kLanes) {
       const int64_t left = pairs - n;

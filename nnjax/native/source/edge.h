@@ -166,7 +166,7 @@ inline XLA_FFI_Error* answer(XLA_FFI_CallFrame* frame, const char* name, void (*
   }
 }
 
-// Only these names are visible, so that several forms can be loaded side by side.
+// Only these names are visible, so that builds for several instruction sets can coexist.
 #define NNJAX_VISIBLE extern "C" __attribute__((visibility("default")))
 #define NNJAX_HANDLER(kernel)                                             \
   NNJAX_VISIBLE XLA_FFI_Error* nnjax_##kernel(XLA_FFI_CallFrame* frame) { \

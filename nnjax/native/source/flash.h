@@ -78,7 +78,9 @@ struct Flash {
     reorder(k, room, kv_heads, true, tiles);
     reorder(v, values, kv_heads, true, tiles);
     Flash sorted = *this;
-    sorted.k = room, sorted.v = values, sorted.by_head = true;
+    sorted.k = room;
+    sorted.v = values;
+    sorted.by_head = true;
     return sorted;
   }
 
@@ -95,11 +97,11 @@ struct Flash {
   static constexpr float kLowest = -1e30f, kLog2E = 1.44269504f;
   static constexpr int kPanels = kTile / kPanel;
 
-  // Each is [positions][width()], or if turned, [width()][positions].
+  // Each is [positions][width()], or transposed (`_t`), [width()][positions].
   struct alignas(64) Tiles {
     using Tile = float[kTile * kLargestFlashHead + kPanel];
     float scores[kTile * kTile], dscores[kTile * kTile];
-    Tile q, q_turned, k, v, dout, dout_turned, sums_turned, rows;
+    Tile q, q_t, k, v, dout, dout_t, sums_t, rows;
   };
 
   // Up to a tile of one head's rows, in an array [batch, positions, heads, dim].
@@ -144,8 +146,8 @@ struct Flash {
     }
   }
 
-  __attribute__((noinline)) static void turn(const float* from, int64_t rows, int64_t columns,
-                                             float factor, float* to) {
+  __attribute__((noinline)) static void transpose_tile(const float* from, int64_t rows,
+                                                       int64_t columns, float factor, float* to) {
     for (int64_t row = 0; row < rows; row += kLanes) {
       for (int64_t column = 0; column < columns; column += kLanes) {
         Words square[kLanes];
@@ -173,20 +175,20 @@ struct Flash {
     }
   }
 
-  // pairs[key][query] = by_key[key] . turned[][query]
-  void pair_up(const float* by_key, const float* turned, const Reach& reach, float* pairs) const {
+  // pairs[key][query] = by_key[key] . tile_t[][query]
+  void pair_up(const float* by_key, const float* tile_t, const Reach& reach, float* pairs) const {
     for (int n = 0; n < kPanels; ++n) {
-      multiply({by_key, width(), 1}, reach.keys[n], turned + n * kPanel, dim, pairs + n * kPanel,
+      multiply({by_key, width(), 1}, reach.keys[n], tile_t + n * kPanel, dim, pairs + n * kPanel,
                kTile, false);
     }
   }
 
-  // turned[][query] += the sum over keys of pairs[key][query] * by_key[key]
+  // tile_t[][query] += the sum over keys of pairs[key][query] * by_key[key]
   void sum_over_keys(const float* pairs, const float* by_key, const Reach& reach,
-                     float* turned) const {
+                     float* tile_t) const {
     for (int n = 0; n < kPanels; ++n) {
       multiply({by_key, 1, width()}, round_up(dim, kFewestRows), pairs + n * kPanel, reach.keys[n],
-               turned + n * kPanel, kTile, true);
+               tile_t + n * kPanel, kTile, true);
     }
   }
 
@@ -213,8 +215,8 @@ struct Flash {
                          (row * mask_heads + head % mask_heads) * query_operands * all_queries +
                          tile * kTile;
     read(q, rows_of(head, heads, tile * kTile, queries), t.q);
-    turn(t.q, kTile, width(), scale * kLog2E, t.q_turned);
-    std::fill_n(t.sums_turned, width() * kTile, 0);
+    transpose_tile(t.q, kTile, width(), scale * kLog2E, t.q_t);
+    std::fill_n(t.sums_t, width() * kTile, 0);
 
     int64_t last[kPanels];  // made to rise from panel to panel
     for (int n = 0; n < kPanels; ++n) {
@@ -229,7 +231,7 @@ struct Flash {
       }
       read(k, key_rows(kv_head, kv_heads, start), t.k);
       read(v, key_rows(kv_head, kv_heads, start), t.v);
-      pair_up(t.k, t.q_turned, reach, t.scores);
+      pair_up(t.k, t.q_t, reach, t.scores);
       if (step >= list[0]) {
         Mask{steps,       length,  own, of_keys + row * key_operands * all_keys + start,
              all_queries, all_keys}
@@ -244,13 +246,13 @@ struct Flash {
     Floats peak[kTileVectors], sum[kTileVectors] = {};
     std::fill_n(peak, kTileVectors, all(kLowest));
     auto scale_sums = [&, size = dim](int n, Floats factor) {
-      float* x = t.sums_turned + n * kLanes;
+      float* x = t.sums_t + n * kLanes;
       for (int64_t d = 0; d < size; ++d, x += kTile) store(x, load(x) * factor);
     };
     walk(head, tile, t, [&](int64_t, const Reach& reach) {
       for (int n = 0; n < kTileVectors; ++n) {
-        float *const column = t.scores + n * kLanes, *const end =
-                                                         column + reach.keys[n / 2] * kTile;
+        float* const column = t.scores + n * kLanes;
+        float* const end = column + reach.keys[n / 2] * kTile;
         Floats best = peak[n], added = {};
         for (float* x = column; x < end; x += 2 * kTile)
           best = larger(larger(load(x), load(x + kTile)), best);
@@ -264,7 +266,7 @@ struct Flash {
         sum[n] = sum[n] * shrink + added;
         peak[n] = best;
       }
-      sum_over_keys(t.scores, t.v, reach, t.sums_turned);
+      sum_over_keys(t.scores, t.v, reach, t.sums_t);
     });
 
     for (int n = 0; n < kTileVectors; ++n) {
@@ -273,7 +275,7 @@ struct Flash {
       for (int lane = 0; lane < kLanes; ++lane)
         *log_total++ = peak[n][lane] + std::log2(total[lane]);
     }
-    turn(t.sums_turned, width(), kTile, 1, t.rows);
+    transpose_tile(t.sums_t, width(), kTile, 1, t.rows);
     write(t.rows, rows_of(head, heads, tile * kTile, queries), out, false);
   }
 
@@ -283,7 +285,7 @@ struct Flash {
     const Rows own = rows_of(head, heads, tile * kTile, queries);
     read(out, own, t.rows);
     read(dout, own, t.dout);
-    turn(t.dout, kTile, width(), 1, t.dout_turned);
+    transpose_tile(t.dout, kTile, width(), 1, t.dout_t);
     // The softmax's gradient needs each query's sum of weight * dweight, which is also out . dout.
     float delta[kTile];
     for (int64_t query = 0, n = 0, size = width(); query < kTile; ++query) {
@@ -293,7 +295,7 @@ struct Flash {
     }
 
     walk(head, tile, t, [&](int64_t start, const Reach& reach) {
-      pair_up(t.v, t.dout_turned, reach, t.dscores);
+      pair_up(t.v, t.dout_t, reach, t.dscores);
       for (int n = 0; n < kTile; n += kLanes) {
         const Floats shift = load(log_total + n), overlap = load(delta + n), factor = all(scale);
         for (int64_t at = n, end = reach.keys[n / kPanel] * kTile; at < end; at += kTile) {
@@ -308,9 +310,9 @@ struct Flash {
       write(t.rows, reached, dv, true);
       sum_over_queries(t.dscores, t.q, reach, t.rows);
       write(t.rows, reached, dk, true);
-      sum_over_keys(t.dscores, t.k, reach, t.sums_turned);
+      sum_over_keys(t.dscores, t.k, reach, t.sums_t);
     });
-    turn(t.sums_turned, width(), kTile, 1, t.rows);
+    transpose_tile(t.sums_t, width(), kTile, 1, t.rows);
     write(t.rows, own, dq, false);
   }
 };

@@ -1,4 +1,4 @@
-// Cutting one projection into queries, keys and values, the first two turned by rotary positions.
+// Cutting one projection into queries, keys and values, the first two with rotary positions.
 #pragma once
 
 #include "threads.h"
@@ -25,7 +25,7 @@ struct Heads {
           const int64_t size = (part == q ? heads : kv_heads) * dim;
           float *own = part + token * size, *from = joins ? own : whole, *to = joins ? whole : own;
           if (cos && part != v)
-            turn(from, size, token % angles, joins ? -1 : 1, to);
+            rotate(from, size, token % angles, joins ? -1 : 1, to);
           else
             std::memcpy(to, from, size * sizeof(float));
           whole += size;
@@ -35,7 +35,7 @@ struct Heads {
   }
 
  private:
-  void turn(const float* from, int64_t size, int64_t angle, float direction, float* to) const {
+  void rotate(const float* from, int64_t size, int64_t angle, float direction, float* to) const {
     const int64_t half = dim / 2;
     for (int64_t n = 0, left = half; left > 0; n += kLanes, left -= kLanes) {
       const Floats c = load(cos + angle * half + n, left);

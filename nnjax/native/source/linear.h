@@ -108,7 +108,8 @@ struct Linear {
             sums[r][1] = Format::add(sums[r][1], right, &in->x[r][k + phase * kStep]);
           }
         }
-        w += 2 * kVector, ahead.address += stride;
+        w += 2 * kVector;
+        ahead.address += stride;
       }
       NNJAX_UNROLL
       for (int half = 0; half < 2; ++half) {

@@ -80,8 +80,8 @@ struct Norm {
     }
   }
 
-  // With u the normalized row and du its gradient: dx = factor * (du - mean(du) - u * mean(du *
-  // u)).
+  // With u the normalized row and du its gradient:
+  // dx = factor * (du - mean(du) - u * mean(du * u)).
   NNJAX_INLINE void pull_back(const float* from, const float* dy, const float* dsum, float* dx,
                               float* share) const {
     const auto [mean, factor] = measure(from);

@@ -57,8 +57,8 @@ struct Product {
   };
 
   struct alignas(64) Packed {
-    float b[kWidth / kPanel][kDepth + 1]
-           [kPanel];  // one more, or all would share a set of the cache
+    // A panel has one more row, or all would share a set of the cache.
+    float b[kWidth / kPanel][kDepth + 1][kPanel];
     float a[kBand * kDepth];
     float edge[kRows][kPanel];
   };

@@ -1,5 +1,5 @@
 // Vectors as wide as the instruction set that this is compiled for, and functions on them.
-// The operators are GCC's and Clang's vector extensions, so one text serves every form.
+// The operators are GCC's and Clang's vector extensions, so one text serves them all.
 #pragma once
 
 #include <algorithm>

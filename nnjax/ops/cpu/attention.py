@@ -54,9 +54,8 @@ def attention(
     ) -> Any:
         scoring = flash.fill_tiles(scoring, FLASH_TILE)
         route = plan(seen, scoring, len(k), k.shape[1], (FLASH_TILE, FLASH_TILE))
-        return _attention(tuple(x.astype(jnp.float32) for x in (q, k, v)), scoring, route).astype(
-            q.dtype
-        )
+        qkv = tuple(x.astype(jnp.float32) for x in (q, k, v))
+        return _attention(qkv, scoring, route).astype(q.dtype)
 
     return on_any_mesh(planned, q, k, v, seen, scoring)
 

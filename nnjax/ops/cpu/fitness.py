@@ -36,11 +36,11 @@ def obstacle(products: Any, *arrays: Any) -> str | None:
 def unpromising() -> str | None:
     """Why training should not wait for a build, as far as that shows without trying one."""
     try:
-        form = TrainingKernels.buildable_form()
+        instruction_set = TrainingKernels.buildable_instruction_set()
     except BackendError as error:
         return str(error)
-    # XLA has tuned products for every processor, which these forms are not known to beat.
-    is_untuned = form in ("portable", "neon")
+    # XLA has tuned products for every processor, which these builds are not known to beat.
+    is_untuned = instruction_set in ("portable", "neon")
     return "it is untuned here" if is_untuned and not os.environ.get("NNJAX_NATIVE") else None
 
 

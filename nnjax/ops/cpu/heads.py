@@ -51,7 +51,8 @@ def _join_in_xla(parts: Any, angles: Angles | None) -> Any:
 
 def _parts(qkv: Any, angles: Any, heads: int) -> list[Shape]:
     batch, time, count, dim = qkv.shape
-    return [(batch, time, n, dim) for n in (heads, *[(count - heads) // 2] * 2)]
+    kv_heads = (count - heads) // 2
+    return [(batch, time, n, dim) for n in (heads, kv_heads, kv_heads)]
 
 
 def _whole(parts: Any, angles: Any) -> list[Shape]:

@@ -87,7 +87,9 @@ def _backward(activation: str, narrow: bool, transposed: bool, saved: Any, dy: j
     dz = dz if slope is None else dz * slope
     dx = product(dz, kernel, False, not transposed)
     dkernel = product(dz, x, True, False) if transposed else product(x, dz, True, False)
-    dbias = None if bias is None else dz.sum(axis=0) if bias.ndim == 1 else dz
+    dbias = None
+    if bias is not None:
+        dbias = dz.sum(axis=0) if bias.ndim == 1 else dz
     return dx, dkernel, dbias, None if gate is None else dy * ungated
 
 
@@ -114,12 +116,8 @@ def _in_xla(
     a: Any, b: Any, bias: Any, gate: Any, *, transposes: Any, activation: str, narrow: bool
 ) -> Any:
     a, b = (x.astype(jnp.bfloat16 if narrow else jnp.float32) for x in (a, b))
-    y = dot(
-        "ri,oi->ro" if transposes[1] else "ri,io->ro",
-        pinned(a.T) if transposes[0] else a,
-        b,
-        jnp.float32,
-    )
+    spec = "ri,oi->ro" if transposes[1] else "ri,io->ro"
+    y = dot(spec, pinned(a.T) if transposes[0] else a, b, jnp.float32)
     y = y if bias is None else y + bias
     slope = None
     if activation != "identity":

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.native.training import NORM_BLOCK, Shape, library
+from nnjax.ops.common import normalize
 from nnjax.ops.cpu import fitness, portable
 
 
@@ -41,10 +42,15 @@ def _forward(
 
 
 def _backward(epsilon: float, center: bool, saved: Any, gradients: Any) -> Any:
-    (x, scale, bias), (dy, dtotal) = saved, gradients
+    x, scale, bias = saved
+    dy, dtotal = gradients
     dx, dscale, dbias = _pull_back(x, scale, dy, dtotal, epsilon=epsilon, center=center)
-    pairs = (dx, dtotal), (dscale, scale), (dbias, bias)
-    return dx, *(None if given is None else gradient for gradient, given in pairs)
+    return (
+        dx,
+        None if dtotal is None else dx,
+        None if scale is None else dscale,
+        None if bias is None else dbias,
+    )
 
 
 _norm.defvjp(_forward, _backward)
@@ -72,19 +78,17 @@ def _forward_in_xla(
     x: Any, residual: Any, scale: Any, bias: Any, *, epsilon: float, center: bool
 ) -> Any:
     total = None if residual is None else x + residual
-    y = x if total is None else total
-    y = y - y.mean(axis=-1, keepdims=True) if center else y
-    y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + epsilon)
+    y = normalize(x if total is None else total, epsilon, center)
     y = y if scale is None else y * scale
     return y if bias is None else y + bias, total
 
 
 def _backward_in_xla(x: Any, scale: Any, dy: Any, dtotal: Any, **options: Any) -> Any:
-    def normalize(x: Any, scale: Any, bias: Any) -> Any:
+    def forward(x: Any, scale: Any, bias: Any) -> Any:
         return _forward_in_xla(x, None, scale, bias, **options)[0]
 
     ones = jnp.ones(x.shape[-1], x.dtype)
-    dx, *others = jax.vjp(normalize, x, ones if scale is None else scale, ones)[1](dy)
+    dx, *others = jax.vjp(forward, x, ones if scale is None else scale, ones)[1](dy)
     return dx if dtotal is None else dx + dtotal, *others
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjax._tree import Tree
 from nnjax.data import Corpus, TokenFile, Tokenizer, consecutive_windows, random_windows
-from nnjax.data.corpus import as_lines, token_bytes
+from nnjax.data.corpus import as_lines, stored_tokens
 from nnjax.data.examples import document_ids
 from nnjax.data.parallel import WORTH_WORKERS, map_in_order
 from nnjax.errors import InputError
@@ -32,7 +32,9 @@ def write_tokens(
 ) -> dict[str, Any]:
     """Fill an entry of the cache, and give its facts."""
     reading.watcher.stage("tokenizing", len(corpus))
-    cut, done, starts = first_held_out(corpus, reading), 0, True
+    cut = first_held_out(corpus, reading)
+    done = 0
+    starts = True
 
     def marked(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
         """Each with whether it starts a document."""
@@ -40,7 +42,8 @@ def write_tokens(
         for chunk in filter(None, chunks):
             yield chunk, starts
             starts = chunk.endswith(_END)
-            reading.watcher.advance(done := done + len(chunk))
+            done += len(chunk)
+            reading.watcher.advance(done)
 
     encode = partial(_encode, tokenizer, ends_documents)
     is_quick = hasattr(tokenizer, "encode_array")
@@ -54,9 +57,12 @@ def write_tokens(
 
 
 def windows(source: Tokens) -> Splits:
-    context, rows, sides = source.context, source.held_out_rows, []
+    context = source.context
+    rows = source.held_out_rows
+    sides = []
     for side, change in (("training", "lower"), ("held-out", "raise")):
-        sides.append(tokens := TokenFile._at(source.entry.folder / side, source.tokenizer))
+        tokens = TokenFile._at(source.entry.folder / side, source.tokenizer)
+        sides.append(tokens)
         if len(tokens) <= context:
             raise InputError(
                 f"The text is too short: its {side} split has {len(tokens)} tokens, and a "
@@ -94,7 +100,7 @@ def _as_documents(texts: Iterable[Iterable[str]]) -> Iterator[str]:
 def _encode(tokenizer: Tokenizer, ends_documents: bool, piece: tuple[str, bool]) -> bytes:
     text, starts = piece
     if not ends_documents:
-        return token_bytes(tokenizer, text)
+        return stored_tokens(tokenizer, text)
     *finished, rest = text.split(_END)
     ids = []
     for part in finished:
@@ -102,4 +108,4 @@ def _encode(tokenizer: Tokenizer, ends_documents: bool, piece: tuple[str, bool])
         starts = True
     if rest:
         ids += document_ids(tokenizer, rest, starts=starts, ends=False)
-    return token_bytes(tokenizer, ids)
+    return stored_tokens(tokenizer, ids)

@@ -49,17 +49,18 @@ def read_dataset(reading: Reading, tokenizer: Tokenizer | None) -> Dataset:
     digests = [e.facts["digest"] for e in entries]
     if len(set(digests)) < len(digests):
         raise InputError("Two of the sources hold the same data. Name it once, with more weight.")
-    digest = hashlib.sha256(" ".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
+    is_mixed = len(entries) > 1
+    digest = hashlib.sha256(" ".join(digests).encode()).hexdigest() if is_mixed else digests[0]
     job.require_same_text(digest)
 
     longest = max(each.get("longest", 0) for each in facts)
     needed = longest + recipe.answer_tokens if recipe.objective == "grpo" else longest - 1
     context = reading.row_length(tokenizer, needed)
-    share = WHOLE if entries[1:] else reading.share
+    share = WHOLE if is_mixed else reading.share
     parts = [
         _split(Tokens(entry, tokenizer, reading, context, longest, share)) for entry in entries
     ]
-    splits, drawn = _mixed(parts, reading) if parts[1:] else (parts[0], lambda steps: [steps])
+    splits, drawn = _mixed(parts, reading) if is_mixed else (parts[0], lambda steps: [steps])
     question = next(filter(None, (each.get("question") for each in facts)), None)
 
     def drawn_by(step: int) -> dict[str, int]:

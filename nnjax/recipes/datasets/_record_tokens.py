@@ -62,7 +62,8 @@ def write_tokens(
                     for example in record.examples:
                         add(*example)
                     _note(facts, record, side == "training")
-                reading.watcher.advance(done := done + len(piece))
+                done += len(piece)
+                reading.watcher.advance(done)
     return asdict(facts)
 
 
@@ -113,7 +114,8 @@ def _examples(tokenizer: Tokenizer, content: Any, chats: bool) -> tuple[list[Any
             is_chat = not (isinstance(asked, str) and isinstance(answers[0], str))
             return answer_examples(tokenizer, asked, answers, ends=True) or [], is_chat
         case Question(prompt, example):
-            ids = prompt_ids(tokenizer, asked := as_asked(prompt, chats))
+            asked = as_asked(prompt, chats)
+            ids = prompt_ids(tokenizer, asked)
             stored = list(json.dumps(example, default=as_json).encode())
             return [(ids, [False] * len(ids)), (stored, None)], isinstance(asked, Conversation)
     return [(document_ids(tokenizer, content), None)], False

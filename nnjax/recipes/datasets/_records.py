@@ -24,7 +24,9 @@ _PROBE_RECORDS = 16  # at least; one pair or one reward says little
 
 def packed(source: Tokens) -> Splits:
     """Conversations and documents, side by side in rows."""
-    reading, context, rows = source.reading, source.context, source.held_out_rows
+    reading = source.reading
+    context = source.context
+    rows = source.held_out_rows
     train, held_out = files = [ExampleFile(source.entry.folder / side) for side in _SIDES]
     block = None if reading.job.data_version == 1 else BLOCK
 
@@ -67,7 +69,8 @@ def pairs(source: Tokens) -> Splits:
         for row, answer in np.ndindex(len(numbers), 2):
             if numbers[row] >= 0:
                 ids, learned = (each[:length] for each in file[2 * numbers[row] + answer])
-                tokens[row, answer, : len(ids)], mask[row, answer, : len(ids)] = ids, learned
+                tokens[row, answer, : len(ids)] = ids
+                mask[row, answer, : len(ids)] = learned
         return {"tokens": tokens, "mask": mask}
 
     sides = [_Side(source, side) for side in _SIDES]
@@ -124,7 +127,8 @@ def _splits(
     shares: tuple[Share, Share],
 ) -> Splits:
     """`gather` makes a batch from records' numbers, of which -1 is padding."""
-    (train, held_out), (drawn_share, scored_share) = sides, shares
+    train, held_out = sides
+    drawn_share, scored_share = shares
     rows *= math.ceil(_PROBE_RECORDS / rows)
     seed = source.reading.recipe.seed
     order = shuffled_batches(

@@ -28,7 +28,9 @@ class DataSource:
     def __init__(
         self, paths: Sequence[Path], reading: Reading, cache: TokenCache, ends_documents: bool
     ) -> None:
-        self.paths, self.reading, self.ends_documents = paths, reading, ends_documents
+        self.paths = paths
+        self.reading = reading
+        self.ends_documents = ends_documents
         self.notices: list[str] = []
         self._cache, self._files = cache, self._fingerprint()
 

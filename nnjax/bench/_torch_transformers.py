@@ -1,5 +1,6 @@
-"""Activation patching in transformers, with a hook on the input of each attention's projection."""
+"""The peer transformers: generation, and activation patching with hooks."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,15 +9,41 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
+
+def _load(source: str, dtype: torch.dtype, device: str, threads: int) -> Any:
+    torch.set_num_threads(threads)
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype).to(device)
+
+
+class Cached:
+    """A model and its KV cache. Direct calls of the model spare it `generate`'s checks."""
+
+    def __init__(self, source: str, weight_format: str, *, device: str, threads: int) -> None:
+        self._model = _load(source, DTYPES[weight_format], device, threads)
+        self._cache = None
+        renamed = "cache" in inspect.signature(self._model.forward).parameters
+        self._keyword = "cache" if renamed else "past_key_values"
+
+    @torch.inference_mode()
+    def next_token(self, kept: int, ids: list[int]) -> int:
+        """The best token after the first `kept` in the cache and then `ids`."""
+        cache = self._cache if kept else None
+        if cache is not None and (extra := cache.get_seq_length() - kept):
+            cache.crop(-extra)
+        tokens = torch.tensor([ids], device=self._model.device)
+        result = self._model(tokens, use_cache=True, logits_to_keep=1, **{self._keyword: cache})
+        self._cache = getattr(result, self._keyword)
+        return int(result.logits[0, -1].argmax())
+
 
 class Hooked:
-    """A model, which forms logits for its last token alone and keeps no cache."""
+    """Hooks on the input of each attention's projection. Only the last token gets logits."""
 
     def __init__(self, source: str, *, device: str, threads: int) -> None:
-        torch.set_num_threads(threads)
-        transformers.logging.disable_progress_bar()
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        self._model = load(source, dtype=torch.float32).to(device)
+        self._model = _load(source, torch.float32, device, threads)
         self._heads = self._model.config.num_attention_heads
         self._projections = [
             module
