@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import nnjax
 from nnjax import ops
 from nnjax._conformance import CASES, TOLERANCES, error
-from nnjax.data import ByteTokenizer
+from nnjax.data import ByteTokenizer, read_corpus
 from nnjax.errors import OutOfMemoryError
 from nnjax.inference import _packer
 from nnjax.ops import _decode_attention, _linear, _top_k, cached_attention
@@ -71,6 +71,25 @@ def test_a_bf16_file_stays_narrow_and_close_to_f32(accelerator, model):
         head = session.resident.params["tokens"]["embedding"].values
         assert (session.weights, cache[0].dtype) == (weights, jnp.bfloat16)
         assert head.dtype == {"bf16": jnp.bfloat16, "int8": jnp.int8}[weights]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"], ids=["llama", "gpt2"]
+)
+def test_a_gpus_arithmetic_keeps_a_real_models_perplexity(accelerator, name):
+    text = "".join(read_corpus().chunks())
+    passages = [text[start : start + 1500] for start in range(0, len(text), len(text) // 12)][:12]
+
+    def loss(backend, weights):
+        session = nnjax.TextSession(name, backend, weights)
+        return -np.concatenate([session.log_probabilities(each) for each in passages]).mean()
+
+    exact = loss("cpu", "f32")
+    for weights in ("bf16", "int8"):
+        change = np.expm1(loss(accelerator, weights) - exact)
+        print(f"{name} in {weights}: {change:+.2%}")
+        assert 0 < abs(change) < 0.02
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.op == "decode_attention"], ids=str)
